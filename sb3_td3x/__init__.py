@@ -1,0 +1,9 @@
+"""TD3 for Stable-Baselines3, with a compiled CPU engine."""
+
+from sb3_td3x import zoo
+from sb3_td3x.policies import CnnPolicy, MlpPolicy, MultiInputPolicy, TD3XPolicy
+from sb3_td3x.resume import ResumeCallback
+from sb3_td3x.td3x import TD3X
+
+__version__ = "0.1.0"
+__all__ = ["TD3X", "CnnPolicy", "MlpPolicy", "MultiInputPolicy", "ResumeCallback", "TD3XPolicy", "zoo"]

@@ -1,0 +1,85 @@
+"""The general engine: any module, optimiser and device, trained through torch's autograd."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sb3_td3x.engines import Observations
+
+
+class _Network:
+    def __init__(self, module: Any, target: Any, moved_elsewhere: frozenset[Tensor] = frozenset()) -> None:
+        self.module, self.target = module, target
+        pairs = zip(module.parameters(), target.parameters(), strict=True)
+        self.pairs = [(source, twin) for source, twin in pairs if twin not in moved_elsewhere]
+        self.has_buffers = any(True for _ in module.buffers())
+        self.output = torch.empty(0)
+
+    def descend(self, gradient: Tensor) -> None:
+        self.module.optimizer.zero_grad()
+        if self.output.requires_grad:  # It does not if the whole network is frozen.
+            self.output.backward(gradient.to(self.output.dtype))
+        self.module.optimizer.step()
+
+    @torch.no_grad()
+    def move_target(self, tau: float) -> None:
+        for source, twin in self.pairs:
+            twin.lerp_(source, tau)
+        if self.has_buffers:  # Statistics such as BatchNorm's are averages already.
+            for source, twin in zip(self.module.buffers(), self.target.buffers(), strict=True):
+                twin.copy_(source)
+
+
+class AutogradActor(_Network):
+    def evaluate(self, observations: Observations) -> Tensor:
+        self.output = self.module(observations)
+        return self.output.detach()
+
+    @torch.no_grad()
+    def evaluate_target(self, observations: Observations) -> Tensor:
+        return self.target(observations)
+
+
+class AutogradCritics(_Network):
+    """Each evaluation calls the module once: a call for each critic would repeat CNNs and BatchNorm updates."""
+
+    def evaluate(self, observations: Observations, actions: Tensor) -> Tensor:
+        self.output = torch.cat(self.module(observations, actions), dim=1).T
+        return self.output.detach()
+
+    @torch.no_grad()
+    def evaluate_target(self, observations: Observations, actions: Tensor) -> Tensor:
+        return torch.cat(self.target(observations, actions), dim=1).T
+
+    def evaluate_one(self, index: int, observations: Observations, actions: Tensor) -> Tensor:
+        self.actions = actions.detach().requires_grad_()
+        if index == 0:
+            self.output = self.module.q1_forward(observations, self.actions).flatten()
+        else:
+            self.output = self.module(observations, self.actions)[index].flatten()
+        return self.output.detach()
+
+    def action_gradient(self, gradient: Tensor) -> Tensor:
+        return torch.autograd.grad(self.output, self.actions, gradient)[0]
+
+
+class AutogradEngine:
+    """Binds (module, target) pairs. Each module carries its optimiser as ``module.optimizer``."""
+
+    xp = torch
+
+    def __init__(self, actors: Sequence[tuple[Any, Any]], critics: tuple[Any, Any]) -> None:
+        self.actors = [AutogradActor(*pair) for pair in actors]
+        shared = frozenset(twin for actor in self.actors for _, twin in actor.pairs)  # A shared extractor moves once.
+        self.critics = AutogradCritics(*critics, moved_elsewhere=shared)
+        self.device = next(self.critics.module.parameters()).device
+
+    def asarray(self, values: Any) -> Any:
+        if isinstance(values, dict):
+            return {key: self.asarray(value) for key, value in values.items()}
+        return torch.as_tensor(values, device=self.device)
+
+    def prepare(self) -> None:
+        """Nothing to do: torch looks at the modules afresh in every call."""

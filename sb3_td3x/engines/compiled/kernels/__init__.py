@@ -1,0 +1,11 @@
+"""The numba kernels of the compiled engine, from the bottom up.
+
+``memory`` and ``vectors``  the few operations that numba lacks, as portable LLVM code
+``product``                 one matrix product that skips zeros
+``elementwise``             activations, Adam and Polyak averaging
+``passes``                  passes over whole networks, cut into shares
+``team``                    the entry point, which hands the shares to threads
+
+Kernels take addresses, not arrays, so that one compilation serves every shape and a call costs under a microsecond.
+They check no bounds: the tests surround every buffer with guard values.
+"""

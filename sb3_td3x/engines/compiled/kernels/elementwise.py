@@ -1,0 +1,117 @@
+"""Kernels that are plain loops, which LLVM vectorises: activations, sums, Adam and Polyak averaging."""
+
+import math
+from typing import Any
+
+import numpy as np
+from numba import njit
+
+from sb3_td3x.engines.compiled.kernels.memory import FLOAT, OPTIONS, Matrix, at, floats, helper, kernel
+from sb3_td3x.engines.compiled.kernels.records import RELU, TANH
+
+f32 = np.float32
+TAYLOR = tuple(f32(1 / math.factorial(power)) for power in range(7, 0, -1))
+LN2_HIGH = f32(0.693359375)  # Few enough bits that its small multiples are exact.
+LN2_LOW = f32(math.log(2) - 0.693359375)
+# Adam's averages for dead units decay into denormal numbers, which many processors handle a hundred times slower.
+SMALLEST = np.finfo(f32).smallest_normal
+
+
+@helper
+def _tanh(x: Any) -> Any:
+    """``e / (e + 2)`` with ``e = expm1(2|x|)``, good to 3 units in the last place. Libm's tanh does not vectorise."""
+    size = abs(x)
+    y = f32(2) * size if size < f32(10) else f32(20)
+    doublings = np.int32(y * f32(1 / math.log(2)) + f32(0.5))
+    rest = y - f32(doublings) * LN2_HIGH - f32(doublings) * LN2_LOW
+    series = f32(0)
+    for coefficient in TAYLOR:
+        series = (series + coefficient) * rest
+    scale = f32(np.int32(1 << doublings))
+    e = scale * series + (scale - f32(1))
+    return x if math.isnan(x) else np.copysign(e / (e + f32(2)), x)
+
+
+@kernel
+def apply_tanh(values: Matrix) -> None:
+    """``values = tanh(values)``, into the padding as far as a multiple of 8, which spares a scalar loop."""
+    for i in range(values.rows):
+        row = floats(at(values, i, 0))
+        for j in range((values.columns + 7) & ~7):
+            row[j] = _tanh(row[j])
+
+
+@kernel
+def apply_slope(gradient: Matrix, outputs: Matrix, activation: int) -> None:
+    """Carry ``gradient`` back through the activation that gave ``outputs``."""
+    columns = (outputs.columns + 7) & ~7
+    for i in range(outputs.rows):
+        row, output = floats(at(gradient, i, 0)), floats(at(outputs, i, 0))
+        if activation == RELU:
+            for j in range(columns):
+                row[j] = f32(0) if output[j] <= 0 else row[j]
+        elif activation == TANH:
+            for j in range(columns):
+                row[j] *= f32(1) - output[j] * output[j]
+
+
+@njit(fastmath={"reassoc", "contract"}, **OPTIONS)
+def multiply_in_place(out: Matrix, a: Matrix, weight: Matrix, bias: int, floor: np.float32) -> None:
+    """``out = maximum(bias + a @ weight.T, floor)`` as dot products: for too few rows or units to repay a tile."""
+    for j in range(weight.rows):
+        unit = floats(at(weight, j, 0))
+        for i in range(a.rows):
+            row, total = floats(at(a, i, 0)), floats(bias)[j]
+            for k in range(a.columns):
+                total += row[k] * unit[k]
+            floats(at(out, i, j))[0] = floor if total < floor else total
+
+
+@kernel
+def sum_rows(out: int, values: Matrix) -> None:
+    """``out = values.sum(axis=0)``."""
+    total = floats(out)
+    for j in range(values.columns):
+        total[j] = 0
+    for i in range(values.rows):
+        row = floats(at(values, i, 0))
+        for j in range(values.columns):
+            total[j] += row[j]
+
+
+@kernel
+def copy_rows(out: Matrix, values: Matrix) -> None:
+    """``out = values``."""
+    for i in range(values.rows):
+        target, row = floats(at(out, i, 0)), floats(at(values, i, 0))
+        for j in range(values.columns):
+            target[j] = row[j]
+
+
+@kernel
+def adam(parameter: Any, begin: int, end: int, task: Any) -> None:
+    """One step of ``torch.optim.Adam`` on ``parameter[begin:end]``. The step has been counted already."""
+    step = np.float64(floats(parameter.step)[0])
+    rate = f32(task.lr / (1 - task.beta1**step))
+    correction = f32(1 / math.sqrt(1 - task.beta2**step))
+    pull, keep, add = f32(1 - task.beta1), f32(task.beta2), f32(1 - task.beta2)
+    eps, l2_decay, shrink = f32(task.eps), f32(task.l2_decay), f32(1 - task.lr * task.decoupled_decay)
+    values, gradients = floats(parameter.value + begin * FLOAT), floats(parameter.gradient + begin * FLOAT)
+    means, squares = floats(parameter.exp_avg + begin * FLOAT), floats(parameter.exp_avg_sq + begin * FLOAT)
+    for i in range(end - begin):
+        value = values[i]
+        gradient = gradients[i] + l2_decay * value
+        mean = means[i] + pull * (gradient - means[i])
+        square = keep * squares[i] + add * gradient * gradient
+        means[i] = mean = f32(0) if abs(mean) < SMALLEST else mean
+        squares[i] = square = f32(0) if square < SMALLEST else square
+        values[i] = shrink * value - rate * mean / (math.sqrt(square) * correction + eps)
+
+
+@kernel
+def polyak(parameter: Any, begin: int, end: int, tau: float) -> None:
+    """``target[begin:end] = (1 - tau) * target[begin:end] + tau * value[begin:end]``."""
+    targets, values = floats(parameter.target + begin * FLOAT), floats(parameter.value + begin * FLOAT)
+    keep, take = f32(1 - tau), f32(tau)
+    for i in range(end - begin):
+        targets[i] = keep * targets[i] + take * values[i]

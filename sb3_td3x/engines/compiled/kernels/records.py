@@ -1,0 +1,55 @@
+"""The records through which Python describes networks and work to the kernels."""
+
+from enum import IntEnum
+
+import numpy as np
+from numba import from_dtype
+from numba.extending import register_jitable
+
+from sb3_td3x.engines.compiled.kernels.memory import CACHE_LINE, FLOAT, pointer_to
+
+LINEAR, RELU, TANH = range(3)  # A layer's activation.
+
+
+class Pass(IntEnum):
+    FORWARD = 0
+    FORWARD_TARGET = 1
+    BACKWARD = 2  # To every layer's output, and from there to the weights with STEP.
+    BACKWARD_TO_ACTIONS = 3
+    STEP = 4
+    MOVE_TARGET = 5
+
+
+def _integers(*names: str) -> list[tuple[str, type]]:
+    return [(name, np.int64) for name in names]
+
+
+# The addresses of a contiguous parameter, of its gradient, of Adam's state for it and of its twin in the target.
+PARAMETER = np.dtype(_integers("value", "gradient", "exp_avg", "exp_avg_sq", "step", "target"))
+
+# ``inputs`` to ``padded_gradient`` are the addresses of matrices whose rows are ``row_stride`` apart.
+LAYER = np.dtype(
+    [
+        *_integers("n_in", "n_out", "activation", "input_activation"),
+        *_integers("inputs", "outputs", "input_gradient", "output_gradient", "padded_gradient"),
+        ("weight", PARAMETER),
+        ("bias", PARAMETER),
+    ]
+)
+
+# ``layers`` is the address of a (networks, depth) table of LAYER. The last ``n_actions`` inputs are the action.
+TASK = np.dtype(
+    [
+        *_integers("layers", "networks", "depth", "rows", "n_actions"),
+        *[(name, np.float64) for name in ("lr", "beta1", "beta2", "eps", "l2_decay", "decoupled_decay", "tau")],
+    ]
+)
+
+layer_at = pointer_to(from_dtype(LAYER))
+task_at = pointer_to(from_dtype(TASK))
+
+
+@register_jitable
+def row_stride(columns: int) -> int:
+    """Bytes between rows: an odd number of cache lines, so that a column spreads over all the cache's sets."""
+    return (-(-columns * FLOAT // CACHE_LINE) | 1) * CACHE_LINE

@@ -1,0 +1,95 @@
+"""The scratch memory of a set of MLPs, and the tables that describe it and them to the kernels."""
+
+import math
+import os
+
+import numpy as np
+import torch
+from torch import nn
+
+from sb3_td3x.engines import Observations
+from sb3_td3x.engines.compiled.kernels.memory import CACHE_LINE, FLOAT
+from sb3_td3x.engines.compiled.kernels.records import LAYER, LINEAR, RELU, TANH, TASK, Pass, row_stride
+from sb3_td3x.engines.compiled.kernels.team import MOST_THREADS, team
+from sb3_td3x.engines.compiled.support import Mlps
+
+ACTIVATIONS = {None: LINEAR, nn.ReLU: RELU, nn.Tanh: TANH}
+# Below either of these for each thread, moving the data between cores costs more than another core saves.
+LEAST_PRODUCTS = 250_000
+LEAST_ROWS = 16
+CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def allocate(size: int) -> np.ndarray:
+    """``size`` float32 zeros that start on a cache line. All memory that the engine owns comes from here."""
+    memory = np.zeros(size + CACHE_LINE // FLOAT, np.float32)
+    start = -memory.ctypes.data % CACHE_LINE // FLOAT
+    return memory[start : start + size]
+
+
+def padded(*shape: int) -> np.ndarray:
+    """Zeros of the given shape, in rows that are ``row_stride`` apart."""
+    *leading, columns = shape
+    stride = row_stride(columns) // FLOAT
+    return allocate(math.prod(leading) * stride).reshape(*leading, stride)[..., :columns]
+
+
+def addresses(matrices: np.ndarray) -> list[int]:
+    return [matrix.ctypes.data for matrix in matrices]
+
+
+class Workspace:
+    """Room to evaluate some MLPs on up to ``capacity`` rows."""
+
+    def __init__(self, mlps: Mlps, capacity: int) -> None:
+        self.mlps, self.capacity = mlps, capacity
+        count, layers = len(mlps.networks), mlps.networks[0]
+        self.products = sum(layer.weight.numel() for layer in layers)
+        self.inputs = padded(capacity, layers[0].weight.shape[1])
+        self.outputs = [padded(count, capacity, len(layer.weight)) for layer in layers]
+        self.columns: dict[str | None, np.ndarray] = {}
+        n_features = 0
+        for key, shape in mlps.shapes.items():
+            self.columns[key] = self.inputs[:, n_features : n_features + math.prod(shape)]
+            n_features += math.prod(shape)
+        self.actions = self.inputs[:, n_features:]
+
+        self.table = np.zeros((count, len(layers)), LAYER)
+        self.table["activation"] = [ACTIVATIONS[layer.activation] for layer in layers]
+        self.table["input_activation"][:, 1:] = self.table["activation"][:, :-1]
+        self.table["n_out"], self.table["n_in"] = np.transpose([layer.weight.shape for layer in layers])
+        self.table["outputs"] = np.transpose([addresses(outputs) for outputs in self.outputs])
+        self.table["inputs"][:, 0] = self.inputs.ctypes.data
+        self.table["inputs"][:, 1:] = self.table["outputs"][:, :-1]
+        self.point("value", mlps.parameters())
+        self.all = Job(self, self.table)
+
+    def point(self, field: str, tensors: list[torch.Tensor]) -> None:
+        """Enter a tensor's address for each parameter, in the order of ``Mlps.parameters``."""
+        pointers = np.reshape([tensor.data_ptr() for tensor in tensors], (*self.table.shape, 2))
+        self.table["weight"][field], self.table["bias"][field] = pointers[..., 0], pointers[..., 1]
+
+    def write(self, observations: Observations, rows: int) -> None:
+        for key, columns in self.columns.items():
+            columns[:rows] = (observations if key is None else observations[key]).reshape(rows, columns.shape[1])
+
+
+class Job:
+    """Runs passes over some of a workspace's networks."""
+
+    def __init__(self, workspace: Workspace, table: np.ndarray) -> None:
+        self._record = np.zeros(1, TASK)
+        self._address = self._record.ctypes.data
+        self._networks, self._products = len(table), workspace.products
+        self._rows = self._useful_threads = 0
+        self.task = self._record[0]
+        self.task["layers"], self.task["n_actions"] = table.ctypes.data, workspace.actions.shape[1]
+        self.task["networks"], self.task["depth"] = table.shape
+
+    def run(self, kind: Pass, rows: int) -> None:
+        if rows != self._rows:
+            self.task["rows"] = rows
+            work = rows * self._networks
+            useful = min(work * self._products // LEAST_PRODUCTS, work // LEAST_ROWS, MOST_THREADS, CORES)
+            self._rows, self._useful_threads = rows, max(useful, 1)
+        team.run(kind, self._address, min(self._useful_threads, torch.get_num_threads()))

@@ -1,0 +1,86 @@
+"""Notices, in microseconds, any edit to modules or optimisers that could outdate what an engine knows of them.
+
+Values are not watched, because engines keep no copy of them. Structure is: which objects there are, where their memory
+lies, and what is hooked to them. Walking the modules would cost more than a small update, so the containers are listed
+once and then only looked into.
+"""
+
+from collections.abc import Iterable, Sequence
+from itertools import chain
+from operator import attrgetter, is_
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules import module as torch_module
+from torch.optim import optimizer as torch_optimizer
+
+MODULE_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+OPTIMIZER_HOOKS = ("_optimizer_step_pre_hooks", "_optimizer_step_post_hooks")
+TENSOR_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
+GLOBAL_HOOKS = (
+    *(getattr(torch_module, f"_global{name}") for name in MODULE_HOOKS),
+    torch_optimizer._global_optimizer_pre_hooks,
+    torch_optimizer._global_optimizer_post_hooks,
+)
+_training_flags = attrgetter("requires_grad", *TENSOR_HOOKS)
+
+
+class Watch:
+    """Remembers the structure of some modules and optimisers.
+
+    :param modules: watched with all that they contain
+    :param optimizers: watched with their state and parameters
+    :param attributes: names of plain attributes to watch on each of ``modules``
+    """
+
+    def __init__(
+        self, modules: Sequence[nn.Module], optimizers: Sequence[torch.optim.Optimizer], attributes: Sequence[str]
+    ) -> None:
+        parts = [part for module in modules for part in module.modules()]
+        groups = [group for optimizer in optimizers for group in optimizer.param_groups]
+        states = [state for optimizer in optimizers for state in optimizer.state.values()]
+        self._parameters = [parameter for module in modules for parameter in module.parameters()]
+        self._trained = [parameter for group in groups for parameter in group["params"]]
+        self._tensors = self._parameters + [
+            item for state in states for item in state.values() if torch.is_tensor(item)
+        ]
+        self._namespaces = [vars(item) for item in (*parts, *optimizers)]  # They grow when a method is replaced.
+
+        entries = [(vars(module), name) for module in modules for name in attributes if name in vars(module)]
+        entries += [(vars(optimizer), name) for optimizer in optimizers for name in ("state", "param_groups")]
+        entries += [(group, name) for group in groups for name in ("params", "amsgrad", "maximize")]
+        self._owners, self._keys = [owner for owner, _ in entries], [key for _, key in entries]
+
+        containers = [*GLOBAL_HOOKS, *states, *(owner.get(key) for owner, key in entries)]
+        containers += [getattr(part, name) for part in parts for name in ("_parameters", *MODULE_HOOKS)]
+        containers += [part._modules for part in parts if part._modules or isinstance(part, nn.Sequential)]
+        containers += [getattr(optimizer, name, None) for optimizer in optimizers for name in OPTIMIZER_HOOKS]
+        containers += [getattr(parameter, name) for parameter in self._trained for name in TENSOR_HOOKS]
+        containers = [container for container in containers if isinstance(container, dict | list)]
+        self._empty = [container for container in containers if not container]
+        self._filled: list[Iterable[Any]] = [
+            container.values() if isinstance(container, dict) else container for container in containers if container
+        ]
+        self._seen_objects, self._seen_facts = self._objects(), self._facts()
+
+    def _objects(self) -> list[Any]:
+        return [*chain.from_iterable(self._filled), *map(dict.get, self._owners, self._keys)]
+
+    def _facts(self) -> list[Any]:
+        return [
+            *map(Tensor.data_ptr, self._tensors),
+            *map(Tensor.is_contiguous, self._parameters),
+            *map(Tensor.numel, self._parameters),
+            *map(_training_flags, self._trained),
+            *map(len, self._namespaces),
+        ]
+
+    def unchanged(self) -> bool:
+        objects = self._objects()
+        return (
+            len(objects) == len(self._seen_objects)
+            and all(map(is_, objects, self._seen_objects))
+            and not any(self._empty)
+            and self._facts() == self._seen_facts
+        )

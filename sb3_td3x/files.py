@@ -1,0 +1,47 @@
+"""Replaces a file in one step, so that a crash or a full disk leaves the old one whole."""
+
+import glob
+import os
+import shutil
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+
+def with_default_suffix(path: str | os.PathLike[str], suffix: str) -> Path:
+    """As in SB3, a name without a suffix is given one."""
+    return Path(path) if Path(path).suffix else Path(f"{path}{suffix}")
+
+
+@contextmanager
+def replacing(path: Any, suffix: str) -> Iterator[Any]:
+    """Open a draft that takes the place of ``path`` once it is safely on disk. An open file is passed through."""
+    if not isinstance(path, str | os.PathLike):
+        yield path
+        return
+    target = with_default_suffix(path, suffix).resolve()
+    target.parent.mkdir(parents=True, exist_ok=True)
+    draft = target.with_name(f".{target.name}.{os.getpid()}.{uuid.uuid4().hex[:8]}.draft")
+    _remove_orphans(target)
+    try:
+        with draft.open("w+b") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        if target.exists():
+            shutil.copymode(target, draft)
+        draft.replace(target)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def _remove_orphans(target: Path) -> None:
+    """Delete the drafts of killed processes, which would otherwise fill the disk over many restarts."""
+    for draft in target.parent.glob(f".{glob.escape(target.name)}.*.draft"):
+        writer = draft.name.split(".")[-3]
+        if writer.isdigit() and not psutil.pid_exists(int(writer)):
+            draft.unlink(missing_ok=True)

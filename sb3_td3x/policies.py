@@ -1,0 +1,231 @@
+"""The actor, the critics and the three policies: ordinary torch modules, with the state-dict keys of SB3's TD3."""
+
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from stable_baselines3.common.policies import BaseModel, BasePolicy
+from stable_baselines3.common.preprocessing import get_action_dim
+from stable_baselines3.common.torch_layers import (
+    BaseFeaturesExtractor,
+    CombinedExtractor,
+    FlattenExtractor,
+    NatureCNN,
+    create_mlp,
+    get_actor_critic_arch,
+)
+from stable_baselines3.common.type_aliases import PyTorchObs, Schedule
+from torch import Tensor, nn
+
+
+class _SquashedPolicy(BasePolicy):
+    """A deterministic policy whose network acts in [-1, 1], with a scaling that suits every finite Box.
+
+    SB3's own scaling overflows on wide bounds, divides by zero on equal ones, and can round to just outside them.
+    """
+
+    action_space: spaces.Box
+
+    def __init__(self, observation_space: spaces.Space, action_space: spaces.Box, **kwargs: Any) -> None:
+        super().__init__(observation_space, action_space, squash_output=True, **kwargs)
+        precise = np.promote_types(action_space.dtype, np.float64)
+        self._low, self._high = action_space.low.astype(precise), action_space.high.astype(precise)
+        self._centre, self._radius = self._low / 2 + self._high / 2, self._high / 2 - self._low / 2
+        self._divisor = np.where(self._radius > 0, self._radius, 1)
+
+    def scale_action(self, action: np.ndarray) -> np.ndarray:
+        """From the env's units to [-1, 1]."""
+        return ((action - self._centre) / self._divisor).astype(np.float32)
+
+    def unscale_action(self, scaled_action: np.ndarray) -> np.ndarray:
+        """From [-1, 1] to an action that the action space contains."""
+        action = self._centre + self._radius * scaled_action
+        return np.minimum(np.maximum(action, self._low), self._high).astype(self.action_space.dtype)
+
+    def _predict(self, observation: PyTorchObs, deterministic: bool = False) -> Tensor:
+        return self(observation)
+
+
+class Actor(_SquashedPolicy):
+    """The policy network: features, an MLP and tanh.
+
+    :param net_arch: the widths of the hidden layers
+    :param features_extractor: turns observations into ``features_dim`` features
+    :param activation_fn: the hidden layers' activation
+    :param normalize_images: whether images are divided by 255
+    """
+
+    def __init__(
+        self,
+        observation_space: spaces.Space,
+        action_space: spaces.Box,
+        net_arch: list[int],
+        features_extractor: nn.Module,
+        features_dim: int,
+        activation_fn: type[nn.Module] = nn.ReLU,
+        normalize_images: bool = True,
+    ) -> None:
+        super().__init__(
+            observation_space, action_space, features_extractor=features_extractor, normalize_images=normalize_images
+        )
+        self.net_arch, self.features_dim, self.activation_fn = net_arch, features_dim, activation_fn
+        layers = create_mlp(features_dim, get_action_dim(action_space), net_arch, activation_fn)
+        self.mu = nn.Sequential(*layers, nn.Tanh())
+
+    def forward(self, obs: PyTorchObs) -> Tensor:
+        return self.mu(self.extract_features(obs, self.features_extractor))
+
+    def _get_constructor_parameters(self) -> dict[str, Any]:
+        own = ("net_arch", "features_extractor", "features_dim", "activation_fn")
+        return super()._get_constructor_parameters() | {name: getattr(self, name) for name in own}
+
+
+class Critics(BaseModel):
+    """``n_critics`` Q-networks on one features extractor. The other arguments are the actor's.
+
+    :param share_features_extractor: whether the extractor is the actor's, and so trained by the actor's loss alone
+    """
+
+    features_extractor: BaseFeaturesExtractor
+
+    def __init__(
+        self,
+        observation_space: spaces.Space,
+        action_space: spaces.Box,
+        net_arch: list[int],
+        features_extractor: BaseFeaturesExtractor,
+        features_dim: int,
+        activation_fn: type[nn.Module] = nn.ReLU,
+        normalize_images: bool = True,
+        n_critics: int = 2,
+        share_features_extractor: bool = False,
+    ) -> None:
+        super().__init__(
+            observation_space, action_space, features_extractor=features_extractor, normalize_images=normalize_images
+        )
+        self.n_critics, self.share_features_extractor = n_critics, share_features_extractor
+        n_in = features_dim + get_action_dim(action_space)
+        self.q_networks = [nn.Sequential(*create_mlp(n_in, 1, net_arch, activation_fn)) for _ in range(n_critics)]
+        for index, network in enumerate(self.q_networks):
+            self.add_module(f"qf{index}", network)
+
+    def _inputs(self, obs: PyTorchObs, actions: Tensor, train_extractor: bool) -> Tensor:
+        with torch.set_grad_enabled(train_extractor and torch.is_grad_enabled()):
+            features = self.extract_features(obs, self.features_extractor)
+        return torch.cat([features, actions], dim=1)
+
+    def forward(self, obs: PyTorchObs, actions: Tensor) -> tuple[Tensor, ...]:
+        """Every critic's values, each of shape (batch, 1)."""
+        inputs = self._inputs(obs, actions, train_extractor=not self.share_features_extractor)
+        return tuple(network(inputs) for network in self.q_networks)
+
+    def q1_forward(self, obs: PyTorchObs, actions: Tensor) -> Tensor:
+        """The first critic's values: all that the actor's step needs."""
+        return self.q_networks[0](self._inputs(obs, actions, train_extractor=False))
+
+
+class TD3XPolicy(_SquashedPolicy):
+    """An actor and critics, with their targets and optimisers. ``policy_kwargs`` holds the arguments below.
+
+    :param net_arch: the widths of the hidden layers, or ``{"pi": [...], "qf": [...]}`` to set the actor's and the
+        critics' apart. By default [400, 300], or [256, 256] after ``NatureCNN``.
+    :param activation_fn: the hidden layers' activation
+    :param features_extractor_class: by default, the one that suits the policy class
+    :param features_extractor_kwargs: the extractor's arguments
+    :param normalize_images: whether images are divided by 255
+    :param optimizer_class: the class of both optimisers
+    :param optimizer_kwargs: their arguments, apart from the learning rate
+    :param n_critics: the number of Q-networks
+    :param share_features_extractor: whether the critics use the actor's extractor
+    """
+
+    default_extractor: ClassVar[type[BaseFeaturesExtractor]] = FlattenExtractor
+
+    def __init__(
+        self,
+        observation_space: spaces.Space,
+        action_space: spaces.Box,
+        lr_schedule: Schedule,
+        net_arch: list[int] | dict[str, list[int]] | None = None,
+        activation_fn: type[nn.Module] = nn.ReLU,
+        features_extractor_class: type[BaseFeaturesExtractor] | None = None,
+        features_extractor_kwargs: dict[str, Any] | None = None,
+        normalize_images: bool = True,
+        optimizer_class: type[torch.optim.Optimizer] = torch.optim.Adam,
+        optimizer_kwargs: dict[str, Any] | None = None,
+        n_critics: int = 2,
+        share_features_extractor: bool = False,
+    ) -> None:
+        super().__init__(
+            observation_space,
+            action_space,
+            features_extractor_class=features_extractor_class or self.default_extractor,
+            features_extractor_kwargs=dict(features_extractor_kwargs or {}),
+            normalize_images=normalize_images,
+            optimizer_class=optimizer_class,
+            optimizer_kwargs=optimizer_kwargs,
+        )
+        if net_arch is None:
+            net_arch = [256, 256] if self.features_extractor_class is NatureCNN else [400, 300]
+        self.net_arch, self.activation_fn = net_arch, activation_fn
+        self.n_critics, self.share_features_extractor = n_critics, share_features_extractor
+
+        # Subclasses written for SB3 build their networks from these two dicts.
+        common = super()._get_constructor_parameters() | {"activation_fn": activation_fn}
+        actor_arch, critic_arch = get_actor_critic_arch(net_arch)
+        self.actor_kwargs = common | {"net_arch": actor_arch}
+        self.critic_kwargs = common | {"net_arch": critic_arch, "n_critics": n_critics}
+        self.critic_kwargs["share_features_extractor"] = share_features_extractor
+        self._build(lr_schedule)
+
+    def _build(self, lr_schedule: Schedule) -> None:
+        self.actor, self.actor_target = self.make_actor(), self.make_actor()
+        self.critic, self.critic_target = (
+            self.make_critic(actor.features_extractor if self.share_features_extractor else None)
+            for actor in (self.actor, self.actor_target)
+        )
+        for network, target in ((self.actor, self.actor_target), (self.critic, self.critic_target)):
+            target.load_state_dict(network.state_dict())
+            target.set_training_mode(False)
+            options = {"lr": lr_schedule(1), **self.optimizer_kwargs}
+            network.optimizer = self.optimizer_class(network.parameters(), **options)
+
+    def make_actor(self, features_extractor: BaseFeaturesExtractor | None = None) -> Actor:
+        """A new actor, on the given extractor or on a new one."""
+        return Actor(**self._update_features_extractor(self.actor_kwargs, features_extractor))
+
+    def make_critic(self, features_extractor: BaseFeaturesExtractor | None = None) -> Critics:
+        """New critics, on the given extractor or on a new one."""
+        return Critics(**self._update_features_extractor(self.critic_kwargs, features_extractor))
+
+    def forward(self, observation: PyTorchObs, deterministic: bool = False) -> Tensor:
+        """The actor's action, in [-1, 1]. It is always deterministic."""
+        return self.actor(observation)
+
+    def set_training_mode(self, mode: bool) -> None:
+        """Switch dropout and BatchNorm. The targets are never in training mode."""
+        self.training = mode
+        for network in (self.actor, self.critic):
+            network.set_training_mode(mode)
+
+    def _get_constructor_parameters(self) -> dict[str, Any]:
+        own = ("net_arch", "activation_fn", "features_extractor_class", "features_extractor_kwargs")
+        own += ("optimizer_class", "optimizer_kwargs", "n_critics", "share_features_extractor")
+        parameters = super()._get_constructor_parameters() | {name: getattr(self, name) for name in own}
+        return parameters | {"lr_schedule": self._dummy_schedule}
+
+
+MlpPolicy = TD3XPolicy
+
+
+class CnnPolicy(TD3XPolicy):
+    """The policy for images."""
+
+    default_extractor = NatureCNN
+
+
+class MultiInputPolicy(TD3XPolicy):
+    """The policy for Dict observations."""
+
+    default_extractor = CombinedExtractor

@@ -1,0 +1,132 @@
+"""What the model does with its replay buffer, whether that is the default one, HER's or the user's own."""
+
+import inspect
+import math
+import warnings
+from typing import Any
+
+import numpy as np
+import psutil
+from gymnasium import spaces
+from stable_baselines3 import HerReplayBuffer
+from stable_baselines3.common.buffers import ReplayBuffer
+from stable_baselines3.common.preprocessing import get_action_dim, get_obs_shape
+
+from sb3_td3x.engines import Engine
+from sb3_td3x.observations import each, parts
+from sb3_td3x.replay.buffer import DEFAULT_CLASSES, Buffer, stored_dtypes
+from sb3_td3x.replay.transfer import TRANSFERABLE, check_shapes, transfer
+from sb3_td3x.update import Batch
+
+_DEFAULT_CLASSES = frozenset(DEFAULT_CLASSES.values())
+
+
+def _check_memory(model: Any, size: int, keep_float64: bool) -> None:
+    space = model.observation_space
+    sizes = each(
+        lambda shape, dtype: math.prod(shape) * dtype.itemsize, get_obs_shape(space), stored_dtypes(space, keep_float64)
+    )
+    copies = 1 if model.optimize_memory_usage else 2
+    needed = size * (copies * sum(parts(sizes).values()) + 4 * get_action_dim(model.action_space) + 13)
+    memory = psutil.virtual_memory()
+    message = f"buffer_size={size:,} needs {needed / 1e9:,.1f} GB"
+    if needed > memory.total:
+        raise ValueError(
+            f"{message}, and this machine has {memory.total / 1e9:,.1f} GB of memory. "
+            "Lower buffer_size, or halve the need with optimize_memory_usage=True."
+        )
+    if needed > memory.available and model.replay_buffer_class is None:  # SB3's classes give their own warning.
+        warnings.warn(f"{message} when full, and only {memory.available / 1e9:,.1f} GB is free now.", stacklevel=2)
+
+
+def make_buffer(model: Any, least_size: int = 0) -> Any:
+    """An empty buffer with the model's settings. None if it would need an env, and the model has none."""
+    kind, options = model.replay_buffer_class, dict(model.replay_buffer_kwargs)
+    size, keep_float64 = max(model.buffer_size, least_size), kind is not None or model._vec_normalize_env is not None
+    if kind is None:
+        kind = DEFAULT_CLASSES[isinstance(model.observation_space, spaces.Dict), model.n_steps > 1]
+        options |= {"n_steps": model.n_steps, "gamma": model.gamma, "keep_float64": keep_float64}
+    elif issubclass(kind, HerReplayBuffer):
+        if model.env is None:
+            return None
+        options["env"] = model.env
+    _check_memory(model, size, keep_float64)
+    options |= {"device": model.device, "n_envs": model.n_envs, "optimize_memory_usage": model.optimize_memory_usage}
+    arguments = (size, model.observation_space, model.action_space)
+    try:
+        inspect.signature(kind).bind(*arguments, **options)
+    except TypeError as error:
+        raise ValueError(f"replay_buffer_kwargs does not suit {kind.__name__}: {error}") from None
+    return kind(*arguments, **options)
+
+
+def adopt(model: Any, saved: Any) -> Any:
+    """A loaded buffer, made to fit the model."""
+    if not isinstance(saved, ReplayBuffer):
+        raise ValueError(f"The file holds a {type(saved).__name__}, not a replay buffer.")
+    check_shapes(saved, get_obs_shape(model.observation_space), get_action_dim(model.action_space))
+    if model.replay_buffer_class is None and type(saved) in TRANSFERABLE:
+        saved = transfer(saved, lambda least_size: make_buffer(model, least_size), model.n_envs)
+    if saved.n_envs != model.n_envs:
+        raise ValueError(
+            f"The saved {type(saved).__name__} was filled by {saved.n_envs} envs, and the model has {model.n_envs}. "
+            "Only the default buffer can be regrouped: load the model with as many envs as before."
+        )
+    saved.device = model.device
+    attach_env(saved, model.env)
+    return saved
+
+
+def attach_env(buffer: Any, env: Any) -> None:
+    """HER asks the env for its rewards."""
+    if isinstance(buffer, HerReplayBuffer):
+        buffer.env = env
+
+
+def mark_break(buffer: Any) -> None:
+    """Record that the next transitions will not follow on from the newest ones."""
+    if isinstance(buffer, Buffer):
+        buffer.unbroken = False
+    elif isinstance(buffer, HerReplayBuffer):
+        with warnings.catch_warnings():  # HER advises against this for runs that do carry on.
+            warnings.filterwarnings("ignore", "The last trajectory")
+            buffer.truncate_last_trajectory()
+    elif getattr(buffer, "handle_timeout_termination", False) and buffer.size():
+        running = buffer.dones[buffer.pos - 1] == 0
+        buffer.timeouts[buffer.pos - 1, running] = buffer.dones[buffer.pos - 1, running] = 1
+
+
+def can_sample(buffer: Any) -> bool:
+    """HER samples from finished episodes only."""
+    if isinstance(buffer, HerReplayBuffer):
+        return bool(buffer.ep_length[buffer._current_ep_start - 1].any() or buffer.ep_length[: buffer.size()].any())
+    return buffer.size() > 0
+
+
+def _is_default(buffer: Any) -> bool:
+    return type(buffer) in _DEFAULT_CLASSES and "sample" not in vars(buffer)
+
+
+def require_samples(buffer: Any) -> None:
+    if buffer is None or (isinstance(buffer, HerReplayBuffer) and buffer.env is None):
+        raise ValueError("HerReplayBuffer asks the env for rewards: pass one to load() or set_env() before train().")
+    if _is_default(buffer) and not buffer.size():
+        raise ValueError("The replay buffer is empty: call learn() or load_replay_buffer() before train().")
+
+
+def next_batch(model: Any, engine: Engine, batch_size: int, rng: np.random.Generator) -> Batch:
+    """Sample the model's buffer, in the engine's arrays."""
+    buffer, normalizer = model.replay_buffer, model._vec_normalize_env
+    if _is_default(buffer):
+        if model.replay_buffer_class is None:
+            buffer.gamma, buffer.n_steps = model.gamma, model.n_steps
+        batch = buffer.draw(batch_size, rng, normalizer)
+        return batch if engine.xp is np else Batch(*map(engine.asarray, batch))
+    samples = buffer.sample(batch_size, env=normalizer)
+    discounts = getattr(samples, "discounts", None)
+    return Batch(
+        *map(engine.asarray, (samples.observations, samples.actions, samples.next_observations)),
+        rewards=engine.asarray(samples.rewards).reshape(-1),
+        terminated=engine.asarray(samples.dones).reshape(-1),
+        discounts=model.gamma if discounts is None else engine.asarray(discounts).reshape(-1),
+    )

@@ -1,0 +1,252 @@
+"""The default replay buffer: SB3's arrays, plus a record of which transitions follow on from each other."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from stable_baselines3.common.buffers import BaseBuffer, DictReplayBuffer, NStepReplayBuffer, ReplayBuffer
+from stable_baselines3.common.type_aliases import DictReplayBufferSamples, ReplayBufferSamples
+
+from sb3_td3x.observations import each, parts
+from sb3_td3x.update import Batch
+
+FORMAT = 1  # Of a pickled buffer. Pickles also name the classes below, which must therefore stay in this module.
+ARRAYS = ("observations", "next_observations", "actions", "rewards", "dones", "timeouts", "continues")
+
+
+def flat(array: np.ndarray) -> np.ndarray:
+    """A view in which the transition at (row, env) has the index ``row * n_envs + env``."""
+    return array.reshape(-1, *array.shape[2:])
+
+
+def same_rows(first: Any, second: Any, axes: int) -> np.ndarray:
+    """Where two sets of observations are equal, over their leading ``axes``."""
+    equal = each(lambda a, b: (a == b).all(axis=tuple(range(axes, a.ndim))), first, second)
+    return np.logical_and.reduce(list(parts(equal).values()))
+
+
+def lengthened(array: np.ndarray, rows: int, dtype: Any = None) -> np.ndarray:
+    """``array`` followed by zeros, which take no memory until they are written."""
+    if len(array) == rows and dtype in (None, array.dtype):
+        return array
+    longer = np.zeros((rows, *array.shape[1:]), dtype or array.dtype)
+    longer[: len(array)] = array
+    return longer
+
+
+def stored_dtypes(space: spaces.Space, keep_float64: bool) -> Any:
+    def dtype(part: Any) -> Any:
+        return np.dtype(np.float32) if part.dtype == np.float64 and not keep_float64 else part.dtype
+
+    return each(dtype, space.spaces if isinstance(space, spaces.Dict) else space)
+
+
+class Buffer(ReplayBuffer):
+    """A ring of transitions, in arrays of shape (rows, n_envs, ...). The first arguments are SB3's.
+
+    ``continues[row, env]`` says that the next row starts from this row's next observation, with no break in between.
+    N-step returns follow these links and stop at the ends of episodes. With ``optimize_memory_usage`` there is no array
+    of next observations: only those that the next row does not repeat are kept, in ``finals``.
+
+    :param n_steps: the most rewards that a sampled return sums
+    :param gamma: their discount
+    :param keep_float64: whether float64 observations stay so. Networks read float32, but a normaliser reads them first.
+    """
+
+    observations: Any
+    next_observations: Any
+
+    def __init__(
+        self,
+        buffer_size: int,
+        observation_space: spaces.Space,
+        action_space: spaces.Space,
+        device: torch.device | str = "auto",
+        n_envs: int = 1,
+        optimize_memory_usage: bool = False,
+        handle_timeout_termination: bool = True,
+        n_steps: int = 1,
+        gamma: float = 0.99,
+        keep_float64: bool = False,
+    ) -> None:
+        BaseBuffer.__init__(self, max(buffer_size // n_envs, 1), observation_space, action_space, device, n_envs)
+        self.optimize_memory_usage, self.handle_timeout_termination = optimize_memory_usage, handle_timeout_termination
+        self.n_steps, self.gamma = n_steps, gamma
+        grid = (self.buffer_size, n_envs)
+        dtypes = stored_dtypes(observation_space, keep_float64)
+        self.observations = each(lambda shape, dtype: np.zeros(grid + shape, dtype), self.obs_shape, dtypes)
+        if not optimize_memory_usage:
+            self.next_observations = each(lambda part: np.zeros(part.shape, part.dtype), self.observations)
+        self.actions = np.zeros((*grid, self.action_dim), np.float32)
+        self.rewards, self.dones, self.timeouts = (np.zeros(grid, np.float32) for _ in range(3))
+        self.continues = np.zeros(grid, bool)
+        self.reset()
+
+    def reset(self) -> None:
+        super().reset()
+        self.finals: dict[int, Any] = {}  # By flat index.
+        self.unbroken = False  # Whether the next row may continue the newest.
+
+    def arrays(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in ARRAYS if hasattr(self, name)}
+
+    def keep_float64(self) -> None:
+        """From now on, store observations in the dtype of their space."""
+
+        def widened(array: np.ndarray, dtype: Any) -> np.ndarray:
+            return array if array.dtype == dtype else lengthened(array[: self.size()], len(array), dtype)
+
+        dtypes = stored_dtypes(self.observation_space, keep_float64=True)
+        names = self.arrays().keys() & {"observations", "next_observations"}
+        vars(self).update({name: each(widened, getattr(self, name), dtypes) for name in names})
+
+    def add(
+        self, obs: Any, next_obs: Any, action: np.ndarray, reward: np.ndarray, done: np.ndarray, infos: list[dict]
+    ) -> None:
+        """Store one step of every env. It is stored whole or not at all, even on Ctrl-C."""
+        timeouts = [self.handle_timeout_termination and info.get("TimeLimit.truncated", False) for info in infos]
+        row, n_envs = self.pos, self.n_envs
+        step = (
+            each(_as_row, self.observations, obs),
+            each(_as_row, self.observations, next_obs),
+            _as_row(self.actions, action),
+            np.array(
+                (reward, done, timeouts) if n_envs > 1 else (_one(reward), _one(done), _one(timeouts)), np.float32
+            ),
+        )
+        links = self._links(step[0]) if self.unbroken else False
+        try:
+            self._write(row, links, *step)
+        except BaseException:  # Writing twice does no harm, and half a row would be a false transition.
+            self._write(row, links, *step)
+            raise
+
+    def _links(self, obs: Any) -> Any:
+        """Which envs start this step where they ended the last."""
+        row = (self.pos - 1) % self.buffer_size
+        if self.optimize_memory_usage:
+            return same_rows(obs, self.next_observations_at(row * self.n_envs + np.arange(self.n_envs)), 1)
+        if not isinstance(obs, dict) and obs.tobytes() == self.next_observations[row].tobytes():
+            return True
+        return same_rows(obs, each(lambda part: part[row], self.next_observations), 1)
+
+    def _write(self, row: int, links: Any, obs: Any, next_obs: Any, action: np.ndarray, numbers: np.ndarray) -> None:
+        previous = (row - 1) % self.buffer_size
+        for key, part in parts(obs).items():
+            parts(self.observations)[key][row] = part
+        self.continues[previous] = links
+        self.continues[row] = False
+        if self.optimize_memory_usage:
+            for env in range(self.n_envs):
+                if self.continues[previous, env]:
+                    self.finals.pop(previous * self.n_envs + env, None)
+                self.finals[row * self.n_envs + env] = each(lambda part, env=env: part[env].copy(), next_obs)
+        else:
+            for key, part in parts(next_obs).items():
+                parts(self.next_observations)[key][row] = part
+        self.actions[row] = action
+        self.rewards[row], self.dones[row], self.timeouts[row] = numbers[0], numbers[1], numbers[2]
+        self.full = self.full or row + 1 == self.buffer_size
+        self.pos, self.unbroken = (row + 1) % self.buffer_size, True
+
+    def next_observations_at(self, indices: np.ndarray) -> Any:
+        """The next observations of the transitions at some flat indices."""
+        if not self.optimize_memory_usage:
+            return _take(self.next_observations, indices)
+        found = _take(self.observations, (indices + self.n_envs) % self.continues.size)
+        for place in np.flatnonzero(~self.continues.take(indices)):
+            for key, part in parts(self.finals[indices[place]]).items():
+                parts(found)[key][place] = part
+        return found
+
+    def draw(self, batch_size: int, rng: Any, normalizer: Any = None) -> Batch:
+        """Sample uniformly, as NumPy arrays."""
+        if not self.size():
+            raise ValueError("An empty replay buffer cannot be sampled.")
+        return self.gather((rng.random(batch_size) * (self.size() * self.n_envs)).astype(np.intp), normalizer)
+
+    def gather(self, first: np.ndarray, normalizer: Any = None) -> Batch:
+        """The n-step transitions that start at some flat indices."""
+        last, discounts = first, self.gamma
+        rewards = self._normalize_reward(self.rewards.take(first), normalizer)
+        for _ in range(self.n_steps - 1):
+            goes_on = self.continues.take(last) > self.dones.take(last)
+            last = (last + goes_on * self.n_envs) % self.continues.size
+            rewards += goes_on * self._normalize_reward(self.rewards.take(last), normalizer) * discounts
+            discounts = discounts * np.where(goes_on, np.float32(self.gamma), np.float32(1))  # type: ignore[assignment]
+        return Batch(
+            observations=self._normalize_obs(_take(self.observations, first), normalizer),
+            actions=_take(self.actions, first),
+            next_observations=self._normalize_obs(self.next_observations_at(last), normalizer),
+            rewards=rewards,
+            terminated=self.dones.take(last) * (1 - self.timeouts.take(last)),
+            discounts=discounts,
+        )
+
+    def sample(self, batch_size: int, env: Any = None) -> Any:
+        """SB3's interface: tensors, drawn with NumPy's global generator so that looking disturbs no run."""
+        return self._as_samples(self.draw(batch_size, np.random, env))
+
+    def _get_samples(self, batch_inds: np.ndarray, env: Any = None) -> Any:
+        envs = np.random.randint(self.n_envs, size=len(batch_inds))
+        return self._as_samples(self.gather(np.asarray(batch_inds) % self.buffer_size * self.n_envs + envs, env))
+
+    def _as_samples(self, batch: Batch) -> Any:
+        columns = (batch.terminated, batch.rewards, batch.discounts)[: 2 if self.n_steps == 1 else 3]
+        fields = (*batch[:3], *(column[:, None] for column in columns))
+        kind = DictReplayBufferSamples if isinstance(self.observations, dict) else ReplayBufferSamples
+        return kind(*(each(self._to_tensor, field) for field in fields))
+
+    def _to_tensor(self, array: np.ndarray) -> torch.Tensor:
+        tensor = torch.from_numpy(array)
+        return tensor if self.device.type == "cpu" else tensor.to(self.device)
+
+    def __getstate__(self) -> dict[str, Any]:
+        filled = {name: each(lambda part: part[: self.size()], array) for name, array in self.arrays().items()}
+        finals = each(lambda _, *rows: np.array(rows), self.observations, *self.finals.values())
+        return vars(self) | filled | {"finals": (list(self.finals), finals), "format": FORMAT}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if (version := state.pop("format")) > FORMAT:
+            raise ValueError(f"The buffer has the newer format {version}, and this is {FORMAT}. Upgrade sb3-td3x.")
+        indices, finals = state.pop("finals")
+        vars(self).update(state)
+        self.finals = {index: each(lambda part, at=at: part[at].copy(), finals) for at, index in enumerate(indices)}
+        for name, array in self.arrays().items():
+            setattr(self, name, each(lambda part: lengthened(part, self.buffer_size), array))
+
+
+def _one(value: Any) -> Any:
+    return np.asarray(value).item()
+
+
+def _as_row(array: np.ndarray, value: Any) -> np.ndarray:
+    return np.asarray(value, array.dtype).reshape(array.shape[1:])
+
+
+def _take(arrays: Any, indices: np.ndarray) -> Any:
+    return each(lambda array: flat(array).take(indices, 0), arrays)
+
+
+# Pipelines tell the kinds of buffer apart with isinstance, so each of SB3's kinds has its counterpart.
+
+
+class DictBuffer(Buffer, DictReplayBuffer):
+    """The default buffer for Dict observations."""
+
+
+class NStepBuffer(Buffer, NStepReplayBuffer):
+    """The default buffer when ``n_steps > 1``."""
+
+
+class DictNStepBuffer(DictBuffer, NStepBuffer):
+    """The default buffer for Dict observations when ``n_steps > 1``."""
+
+
+DEFAULT_CLASSES = {  # By (Dict observations, n_steps > 1).
+    (False, False): Buffer,
+    (True, False): DictBuffer,
+    (False, True): NStepBuffer,
+    (True, True): DictNStepBuffer,
+}

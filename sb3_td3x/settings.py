@@ -1,0 +1,114 @@
+"""Checks of a model's settings, run at construction and at load."""
+
+import math
+import numbers
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+from stable_baselines3.common.noise import NormalActionNoise, OrnsteinUhlenbeckActionNoise, VectorizedActionNoise
+from stable_baselines3.common.type_aliases import TrainFreq, TrainFrequencyUnit
+
+from sb3_td3x.binding import ENGINES
+
+LEAST_COUNTS = {
+    "buffer_size": 1,
+    "learning_starts": 0,
+    "batch_size": 1,
+    "gradient_steps": -1,
+    "n_steps": 1,
+    "policy_delay": 1,
+}
+
+
+def own_copy(value: Any) -> Any:
+    """``value`` with its dicts and lists copied, since SB3 edits the ones that it is given."""
+    if type(value) is dict:
+        return {key: own_copy(item) for key, item in value.items()}
+    return [own_copy(item) for item in value] if type(value) is list else value
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, numbers.Real) and not isinstance(value, bool)
+
+
+def whole_number(name: str, value: Any, least: int) -> int:
+    """``value`` as an int. People write 1e6 for a million, so a whole float will do."""
+    if not (_is_number(value) and least <= value < math.inf and value == int(value)):
+        raise ValueError(f"{name} must be a whole number of at least {least}, got {value!r}")
+    return int(value)
+
+
+def number(name: str, value: Any, most: float | None = None) -> float:
+    """``value`` as a float from 0 to ``most``, or as any finite one from 0 up."""
+    if not (_is_number(value) and (0 <= value < math.inf if most is None else 0 <= value <= most)):
+        allowed = "a finite number of at least 0" if most is None else f"a number in [0, {most}]"
+        raise ValueError(f"{name} must be {allowed}, got {value!r}")
+    return float(value)
+
+
+def scheduled(name: str, setting: float | Callable[[float], float], progress_remaining: float) -> float:
+    """The present value of a setting that is a number or a schedule."""
+    value = float(setting(progress_remaining)) if callable(setting) else setting
+    if not 0 <= value < math.inf:
+        number(f"{name} at progress_remaining={progress_remaining:g}", value)
+    return value
+
+
+def _train_freq(value: Any) -> TrainFreq:
+    count, *unit = value if isinstance(value, tuple | list) and value else (value, "step")
+    if unit not in [[name] for known in TrainFrequencyUnit for name in (known, known.value)]:
+        raise ValueError(f"train_freq must be a count, (count, 'step') or (count, 'episode'), got {value!r}")
+    return TrainFreq(whole_number("train_freq", count, 1), TrainFrequencyUnit(unit[0]))
+
+
+def _check_policy_kwargs(kwargs: dict[str, Any]) -> None:
+    whole_number("n_critics", kwargs.get("n_critics", 2), 1)
+    net_arch = kwargs.get("net_arch") or []
+    for widths in (net_arch.get("pi"), net_arch.get("qf")) if isinstance(net_arch, dict) else (net_arch,):
+        if not isinstance(widths, list) or not all(isinstance(n, numbers.Integral) and int(n) > 0 for n in widths):
+            raise ValueError(f"net_arch must be a list of positive widths, or one under 'pi' and 'qf', got {net_arch}")
+
+
+def _check_action_noise(noise: Any, space: spaces.Box) -> None:
+    if noise is not None and not (callable(noise) and hasattr(noise, "reset")):
+        raise ValueError(f"action_noise must be an ActionNoise, got {noise!r}. A number belongs in exploration_noise.")
+    noise = noise.base_noise if isinstance(noise, VectorizedActionNoise) else noise
+    if isinstance(noise, NormalActionNoise | OrnsteinUhlenbeckActionNoise):
+        for shape in (np.shape(noise._mu), np.shape(noise._sigma)):
+            if any(size not in (1, wanted) for size, wanted in zip(shape[::-1], space.shape[::-1], strict=False)):
+                raise ValueError(f"action_noise has shape {shape}, but actions have shape {space.shape}")
+
+
+def check_settings(model: Any) -> None:
+    """Raise a ValueError that names the first bad setting, and give the good ones their plain types."""
+    space = model.action_space
+    if not np.issubdtype(space.dtype, np.floating):
+        raise ValueError(f"TD3X needs a floating-point Box action space, got dtype {space.dtype} in {space}")
+    for name, least in LEAST_COUNTS.items():
+        setattr(model, name, whole_number(name, getattr(model, name), least))
+    model._stats_window_size = whole_number("stats_window_size", model._stats_window_size, 1)
+    if model.seed is not None:
+        model.seed = int(number("seed", whole_number("seed", model.seed, 0), most=2**32 - 1))
+    for name, most in {"tau": 1, "gamma": 1, "target_policy_noise": None, "target_noise_clip": math.inf}.items():
+        setattr(model, name, number(name, getattr(model, name), most))
+    for name in ("learning_rate", "critic_learning_rate", "exploration_noise"):
+        value = getattr(model, name)
+        if callable(value):
+            scheduled(name, value, 1.0)
+        elif value is not None or name != "critic_learning_rate":
+            setattr(model, name, number(name, value))
+    model.train_freq = _train_freq(model.train_freq)
+    if model.train_freq.unit is TrainFrequencyUnit.EPISODE and model.n_envs > 1 and model.env is not None:
+        raise ValueError(f"train_freq can count episodes with one env only, got {model.n_envs} envs. Count steps.")
+    if model.engine not in ENGINES:
+        raise ValueError(f"engine must be one of {ENGINES}, got {model.engine!r}")
+    _check_policy_kwargs(model.policy_kwargs)
+    _check_action_noise(model.action_noise, space)
+    if model.n_steps > 1 and model.replay_buffer_class is not None:
+        name = model.replay_buffer_class.__name__
+        warnings.warn(
+            f"n_steps={model.n_steps} is ignored: it applies to the default buffer, not {name}.", stacklevel=4
+        )

@@ -1,0 +1,416 @@
+"""TD3X: the model that users hold. It follows SB3's life cycle, and leaves the arithmetic to ``update``."""
+
+import copy
+import io
+import math
+import os
+import pathlib
+from collections.abc import Iterable
+from typing import Any, ClassVar, Self
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from stable_baselines3.common.base_class import maybe_make_env
+from stable_baselines3.common.buffers import ReplayBuffer
+from stable_baselines3.common.logger import Logger
+from stable_baselines3.common.noise import ActionNoise
+from stable_baselines3.common.policies import BasePolicy
+from stable_baselines3.common.save_util import load_from_pkl
+from stable_baselines3.common.type_aliases import GymEnv, Schedule
+from stable_baselines3.common.utils import configure_logger, update_learning_rate
+from stable_baselines3.common.vec_env import VecEnv
+
+from sb3_td3x import checkpoint, loading
+from sb3_td3x.binding import PredictionBinding, TrainingBinding
+from sb3_td3x.files import replacing
+from sb3_td3x.policies import Actor, CnnPolicy, Critics, MlpPolicy, MultiInputPolicy, TD3XPolicy
+from sb3_td3x.replay import access
+from sb3_td3x.rollout.algorithm import RolloutAlgorithm
+from sb3_td3x.rollout.wrappers import copy_env, replay_normalizer
+from sb3_td3x.settings import check_settings, own_copy, scheduled
+from sb3_td3x.update import Losses, Settings, Update
+
+PathOrFile = str | pathlib.Path | io.BufferedIOBase
+NETWORKS = ("actor", "actor_target", "critic", "critic_target")
+REBUILT = ("_training", "_prediction", "_stream", "_tripwire", "_journal", "_logger", "_custom_logger")  # Never copied.
+
+
+class TD3X(RolloutAlgorithm):
+    """Twin Delayed DDPG (Fujimoto et al., 2018), with the arguments and defaults of SB3's TD3.
+
+    A schedule is a function of the progress remaining, which falls from 1 to 0 during ``learn()``.
+
+    :param policy: "MlpPolicy", "CnnPolicy", "MultiInputPolicy" or a policy class
+    :param env: an env, a vector env or a Gymnasium id. Its actions must be a finite floating-point Box.
+    :param learning_rate: the optimisers' rate, or a schedule
+    :param buffer_size: the number of transitions to keep, over all envs
+    :param learning_starts: the number of transitions to collect before updating. An untrained model draws them at random.
+    :param batch_size: the number of transitions in an update
+    :param tau: how far each target moves towards its network, from 0 to 1
+    :param gamma: the discount
+    :param train_freq: train after this many steps, or after ``(count, "step")`` or ``(count, "episode")``
+    :param gradient_steps: the number of updates each time, or -1 for one per transition collected
+    :param action_noise: one of SB3's noise objects, used in place of ``exploration_noise``
+    :param replay_buffer_class: a class to use in place of the default buffer, such as ``HerReplayBuffer``
+    :param replay_buffer_kwargs: further arguments for the buffer
+    :param optimize_memory_usage: store each observation once, which halves the buffer and slows it a little
+    :param n_steps: the number of rewards to sum before the target's value takes over
+    :param policy_delay: the number of critic updates for each update of the actor and the targets
+    :param target_policy_noise: the standard deviation of the noise on the target's action
+    :param target_noise_clip: the limit of that noise
+    :param stats_window_size: the number of episodes in the logged means
+    :param tensorboard_log: a folder for TensorBoard's logs
+    :param policy_kwargs: the arguments of ``TD3XPolicy``, such as ``net_arch``
+    :param verbose: 0 for silence, and 1 for logs and the choice of engine
+    :param seed: seeds the model, the env and the global generators
+    :param device: a torch device, or "auto" for CUDA where there is one
+    :param exploration_noise: the standard deviation of Gaussian noise on the action scaled to [-1, 1], or a schedule
+    :param critic_learning_rate: a separate rate or schedule for the critics
+    :param engine: "compiled", "autograd", or "auto" for the compiled engine wherever it can serve
+    """
+
+    policy_aliases: ClassVar[dict[str, type[BasePolicy]]] = {
+        "MlpPolicy": MlpPolicy,
+        "CnnPolicy": CnnPolicy,
+        "MultiInputPolicy": MultiInputPolicy,
+    }
+    policy: TD3XPolicy
+    actor: Actor
+    actor_target: Actor
+    critic: Critics
+    critic_target: Critics
+    _training: TrainingBinding | None = None
+    _prediction: PredictionBinding | None = None
+    _saved_generators: dict[str, Any] | None = None  # From a checkpoint, until the run carries on.
+    _saved_normalizers: list[Any] | None = None  # From a checkpoint, until there is an env.
+    _custom_logger = False
+
+    def __init__(
+        self,
+        policy: str | type[BasePolicy],
+        env: GymEnv | str,
+        learning_rate: float | Schedule = 1e-3,
+        buffer_size: int = 1_000_000,
+        learning_starts: int = 100,
+        batch_size: int = 256,
+        tau: float = 0.005,
+        gamma: float = 0.99,
+        train_freq: int | tuple[int, str] = 1,
+        gradient_steps: int = 1,
+        action_noise: ActionNoise | None = None,
+        replay_buffer_class: type[ReplayBuffer] | None = None,
+        replay_buffer_kwargs: dict[str, Any] | None = None,
+        optimize_memory_usage: bool = False,
+        n_steps: int = 1,
+        policy_delay: int = 2,
+        target_policy_noise: float = 0.2,
+        target_noise_clip: float = 0.5,
+        stats_window_size: int = 100,
+        tensorboard_log: str | None = None,
+        policy_kwargs: dict[str, Any] | None = None,
+        verbose: int = 0,
+        seed: int | None = None,
+        device: torch.device | str = "auto",
+        _init_setup_model: bool = True,
+        *,
+        exploration_noise: float | Schedule = 0.1,
+        critic_learning_rate: float | Schedule | None = None,
+        engine: str = "auto",
+    ) -> None:
+        super().__init__(
+            policy=policy,
+            env=env,
+            learning_rate=learning_rate,
+            buffer_size=buffer_size,
+            learning_starts=learning_starts,
+            batch_size=batch_size,
+            tau=tau,
+            gamma=gamma,
+            train_freq=train_freq,
+            gradient_steps=gradient_steps,
+            action_noise=action_noise,
+            replay_buffer_class=replay_buffer_class,
+            replay_buffer_kwargs=own_copy(replay_buffer_kwargs),
+            optimize_memory_usage=optimize_memory_usage,
+            n_steps=n_steps,
+            policy_kwargs=own_copy(policy_kwargs),
+            stats_window_size=stats_window_size,
+            tensorboard_log=tensorboard_log,
+            verbose=verbose,
+            device=device,
+            seed=seed,
+            support_multi_env=True,
+            sde_support=False,
+            supported_action_spaces=(spaces.Box,),
+        )
+        self.policy_delay = policy_delay
+        self.target_policy_noise = target_policy_noise
+        self.target_noise_clip = target_noise_clip
+        self.exploration_noise = exploration_noise
+        self.critic_learning_rate = critic_learning_rate
+        self.engine = engine
+        if _init_setup_model:
+            self._setup_model()
+
+    def _setup_model(self) -> None:
+        overrides = vars(self).pop("_load_overrides", None)
+        if overrides is not None:
+            loading.upgrade(self, overrides)
+        elif self.env is None:
+            raise ValueError("env must be an env or a Gymnasium id, got None. Only load() can do without one.")
+        self._format = loading.FORMAT
+        check_settings(self)
+        self._setup_lr_schedule()
+        if overrides is None or overrides.get("seed") is not None:
+            self.set_random_seed(self.seed)
+        elif self.env is not None and self.seed is not None:
+            self.env.seed(self.seed)
+        if "_rng" not in vars(self):
+            self._seed_own_generator(self.seed)
+        self._vec_normalize_env = None if self.env is None else replay_normalizer(self.env)
+        if overrides is None and vars(self)["replay_buffer"] is None:
+            self.replay_buffer = access.make_buffer(self)
+
+        self.policy = self.policy_class(  # type: ignore[assignment]
+            self.observation_space, self.action_space, self.lr_schedule, **own_copy(self.policy_kwargs)
+        ).to(self.device)
+        self._create_aliases()
+        self._bind_training()
+
+    def _create_aliases(self) -> None:
+        for name in NETWORKS:
+            setattr(self, name, getattr(self.policy, name))
+
+    def set_random_seed(self, seed: int | None = None) -> None:
+        """Seed the global generators and the env, as SB3 does, and the model's own generator."""
+        super().set_random_seed(seed)
+        if seed is not None:
+            self._seed_own_generator(seed)
+
+    def _seed_own_generator(self, seed: int | None) -> None:
+        # A child of the seed, because the env's generator is the seed's own. Unseeded, it follows np.random.seed().
+        entropy = np.random.randint(2**32, size=4, dtype=np.uint32).tolist() if seed is None else seed
+        self._rng = np.random.default_rng(np.random.SeedSequence(entropy, spawn_key=(0,)))
+
+    # Training and prediction
+
+    def _bind_training(self) -> TrainingBinding:
+        pairs = ((self.actor, self.actor_target), (self.critic, self.critic_target))
+        earlier = self._training
+        if earlier is not None and earlier.fits(self.engine, self.policy, pairs):
+            return earlier
+        self._training = binding = TrainingBinding(self.engine, self.policy, pairs)
+        if self.verbose >= 1 and (earlier is None or earlier.reason != binding.reason):
+            print(f"Using the {binding.name} engine: {binding.reason}")
+        return binding
+
+    @property
+    def engine_name(self) -> str:
+        """The engine that the next update will run on: "compiled" or "autograd"."""
+        return self._bind_training().name
+
+    @property
+    def engine_reason(self) -> str:
+        """Why it is that engine."""
+        return self._bind_training().reason
+
+    def train(self, gradient_steps: int, batch_size: int = 100) -> None:
+        """Make ``gradient_steps`` updates from the replay buffer."""
+        if batch_size < 1:
+            raise ValueError(f"batch_size must be at least 1, got {batch_size}")
+        access.require_samples(self.replay_buffer)
+        binding = self._bind_training()
+        engine = binding.engine()
+        if binding.name == "autograd":  # The compiled engine's modules behave the same in either mode.
+            self.policy.set_training_mode(True)
+        self._update_learning_rate([self.actor.optimizer, self.critic.optimizer])
+        settings = Settings(self.tau, self.policy_delay, self.target_policy_noise, self.target_noise_clip)
+        update = Update(engine, settings, self._rng)
+        losses = []
+        with np.errstate(all="ignore"):  # Divergence gets one clear error below, and no warnings on the way.
+            for _ in range(gradient_steps):
+                batch = access.next_batch(self, engine, batch_size, self._rng)
+                losses.append(update.step(batch, self._n_updates + 1))
+                self._n_updates += 1
+            self._record(losses)
+
+    def _record(self, losses: list[Losses]) -> None:
+        logger = self.logger
+        logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
+        for name, values in zip(Losses._fields, zip(*losses, strict=True), strict=False):
+            if taken := [value for value in values if value is not None]:
+                mean = float(sum(taken)) / len(taken)
+                logger.record(f"train/{name}_loss", mean)
+                if not math.isfinite(mean):
+                    raise ValueError(
+                        f"Training has diverged: the {name} loss is {mean} at update {self._n_updates}. "
+                        "Lower the learning rate, or scale the observations and rewards with VecNormalize."
+                    )
+
+    @property
+    def learning_rate(self) -> float | Schedule:
+        """Assigning a rate or a schedule takes effect at the next update."""
+        return vars(self)["learning_rate"]
+
+    @learning_rate.setter
+    def learning_rate(self, rate: float | Schedule) -> None:
+        vars(self)["learning_rate"] = rate
+        if "policy" in vars(self):
+            self._setup_lr_schedule()
+
+    def _update_learning_rate(self, optimizers: list[torch.optim.Optimizer] | torch.optim.Optimizer) -> None:
+        progress = self._current_progress_remaining
+        rate = critic_rate = scheduled("learning_rate", self.lr_schedule, progress)
+        self.logger.record("train/learning_rate", rate)
+        if self.critic_learning_rate is not None:
+            critic_rate = scheduled("critic_learning_rate", self.critic_learning_rate, progress)
+            self.logger.record("train/critic_learning_rate", critic_rate)
+        for optimizer in optimizers if isinstance(optimizers, list) else [optimizers]:
+            update_learning_rate(optimizer, critic_rate if optimizer is self.critic.optimizer else rate)
+
+    @property
+    def logger(self) -> Logger:
+        if "_logger" not in vars(self):  # SB3 makes it in learn(), but train() may come first.
+            self._logger = configure_logger(self.verbose)
+        return self._logger
+
+    def predict(
+        self,
+        observation: np.ndarray | dict[str, np.ndarray],
+        state: tuple[np.ndarray, ...] | None = None,
+        episode_start: np.ndarray | None = None,
+        deterministic: bool = False,
+    ) -> tuple[np.ndarray, tuple[np.ndarray, ...] | None]:
+        """The action for one observation or a batch, in the env's units, and ``state``. It never has noise."""
+        binding = self._prediction
+        if binding is None or not binding.fits(self.engine, self.policy):
+            self._prediction = binding = PredictionBinding(self.engine, self.policy)
+        action = binding.predict(observation)
+        if action is None:
+            return self.policy.predict(observation, state, episode_start, deterministic)
+        return action, state
+
+    # Saving, loading and copying
+
+    def save(
+        self, path: PathOrFile, exclude: Iterable[str] | None = None, include: Iterable[str] | None = None
+    ) -> None:
+        """Write the settings, networks and optimisers in SB3's zip format. A failed save leaves the old file whole."""
+        self._bookmark = self._present_bookmark()
+        with replacing(path, ".zip") as file:
+            super().save(file, exclude, include)
+
+    @classmethod
+    def load(
+        cls,
+        path: PathOrFile,
+        env: GymEnv | None = None,
+        device: torch.device | str = "auto",
+        custom_objects: dict[str, Any] | None = None,
+        print_system_info: bool = False,
+        force_reset: bool = True,
+        **kwargs: Any,
+    ) -> Self:
+        """Open a zip saved by TD3X, or by SB3's TD3 or DDPG. It runs pickled code, so open only files that you trust.
+
+        :param env: the env to train on, with any number of copies. Prediction needs none.
+        :param custom_objects: values to use for saved attributes, in place of unpickling them
+        :param force_reset: False to carry on with the episodes in progress, if the env is where they were left
+        :param kwargs: settings to change
+        """
+        kwargs = own_copy(kwargs)
+        if "stats_window_size" in kwargs:
+            kwargs["_stats_window_size"] = kwargs.pop("stats_window_size")
+        if isinstance(env, str):
+            env = maybe_make_env(env, verbose=0)
+        # SB3 copies the keyword arguments into the model and calls _setup_model, which thus learns that this is a load.
+        overrides = own_copy(custom_objects or {}) | kwargs
+        return super().load(
+            path,
+            env,
+            device,
+            own_copy(custom_objects),
+            print_system_info,
+            force_reset,
+            _load_overrides=overrides,
+            **kwargs,
+        )
+
+    def save_replay_buffer(self, path: PathOrFile) -> None:
+        """Pickle the buffer. A failed save leaves the old file whole."""
+        with replacing(path, ".pkl") as file:
+            super().save_replay_buffer(file)
+
+    def load_replay_buffer(self, path: PathOrFile, truncate_last_traj: bool = True) -> None:
+        """Open a buffer pickled by TD3X or SB3, and fit it to this model's settings and number of envs.
+
+        :param truncate_last_traj: False if the next steps will carry on with the episodes that the buffer ends in
+        """
+        buffer = access.adopt(self, load_from_pkl(path, self.verbose))
+        if truncate_last_traj:
+            access.mark_break(buffer)
+        self.replay_buffer = buffer
+
+    def save_checkpoint(self, path: str | os.PathLike[str]) -> None:
+        """Write the whole run to one file, from which ``load_checkpoint`` resumes it."""
+        checkpoint.write(self, path)
+
+    @classmethod
+    def load_checkpoint(
+        cls, path: str | os.PathLike[str], env: GymEnv | None = None, device: torch.device | str = "auto", **kwargs: Any
+    ) -> Self:
+        """Restore a run, to carry on with ``learn(steps_left, reset_num_timesteps=False)``. Open only trusted files.
+
+        :param env: wrapped as before. A ``VecNormalize`` is given the saved statistics, here or in ``set_env``.
+        :param kwargs: as for ``load``
+        """
+        contents = checkpoint.read(path)
+        model = cls.load(contents.path, env, device, force_reset=False, **kwargs)
+        model._saved_normalizers, model._saved_generators = contents.normalizers, contents.generators
+        model._may_replay = True
+        if model.env is not None:
+            model._restore_statistics(model.env)
+        if contents.buffer is not None:
+            model.replay_buffer = access.adopt(model, contents.buffer)
+        return model
+
+    def _restore_statistics(self, env: VecEnv) -> None:
+        if self._saved_normalizers is not None:
+            checkpoint.restore_statistics(self._saved_normalizers, env)
+        self._saved_normalizers = None
+
+    def set_env(self, env: GymEnv, force_reset: bool = True) -> None:
+        """Train on another env, which has the same spaces and the same number of envs."""
+        super().set_env(env, force_reset)
+        assert self.env is not None
+        self._restore_statistics(self.env)
+
+    def _enter_env(self, env: VecEnv, carry_on: bool) -> None:
+        super()._enter_env(env, carry_on)
+        if carry_on and self._saved_generators is not None:
+            checkpoint.restore_global_generators(self._saved_generators)
+        self._saved_generators = None
+
+    def _excluded_save_params(self) -> list[str]:
+        from_checkpoint = ("_saved_generators", "_saved_normalizers", "_may_replay")
+        return [*super()._excluded_save_params(), *NETWORKS, *REBUILT, *from_checkpoint]
+
+    def _get_torch_save_params(self) -> tuple[list[str], list[str]]:
+        return ["policy", "actor.optimizer", "critic.optimizer"], []
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = {name: value for name, value in vars(self).items() if name not in REBUILT}
+        return state | {"_bookmark": self._present_bookmark(), "_vec_normalize_env": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._vec_normalize_env = None if self.env is None else replay_normalizer(self.env)
+        access.attach_env(state["replay_buffer"], self.env)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        twin = memo[id(self)] = object.__new__(type(self))
+        if self.env is not None:
+            memo[id(self.env)] = copy_env(self.env, memo)
+        twin.__setstate__(copy.deepcopy(self.__getstate__(), memo))
+        return twin
