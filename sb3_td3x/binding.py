@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 from stable_baselines3.common.preprocessing import get_action_dim
 
-from sb3_td3x import observations
 from sb3_td3x.engines import Engine
 from sb3_td3x.engines.autograd import AutogradEngine
 from sb3_td3x.engines.compiled.support import (
@@ -19,6 +18,7 @@ from sb3_td3x.engines.compiled.support import (
     require_untouched,
 )
 from sb3_td3x.engines.watch import Watch
+from sb3_td3x.observations import parts
 from sb3_td3x.policies import Actor, CnnPolicy, Critics, MlpPolicy, MultiInputPolicy
 
 ENGINES = ("auto", "compiled", "autograd")
@@ -105,19 +105,16 @@ class PredictionBinding:
 
     def predict(self, observation: Any) -> np.ndarray | None:
         """The action in the env's units, or None to leave it to the policy, which also words the errors."""
-        parts = observations.parts(observation)
-        if self._predictor is None or isinstance(observation, tuple) or parts.keys() != self._shapes.keys():
+        if self._predictor is None or isinstance(observation, tuple) or parts(observation).keys() != self._shapes.keys():
             return None
-        parts = {key: np.asarray(part) for key, part in parts.items()}
-        leading: set[tuple[int, ...]] = set()  # () for one observation, and (rows,) for a batch.
-        for key, shape in self._shapes.items():
-            part = parts[key]
-            if part.dtype.kind not in "biuf" or shape not in (part.shape, part.shape[1:]):
+        rows, batch = {}, None  # ``batch`` is () for one observation, and (rows,) for several.
+        for key, part in parts(observation).items():
+            array, shape = np.asarray(part), self._shapes[key]
+            if batch is None:
+                batch = array.shape[:1] if array.shape != shape else ()
+            if array.shape != batch + shape or array.dtype.kind not in "biuf":
                 return None
-            leading.add(part.shape[: part.ndim - len(shape)])
-        batch = leading.pop()
-        if leading:
-            return None
-        actions = self._predictor(parts, batch[0] if batch else 1)
+            rows[key] = array if batch else array[None]
+        actions = self._predictor(rows.get(None, rows))
         shape = self._policy.action_space.shape
-        return self._policy.unscale_action(actions.reshape(-1, *shape)).reshape(batch + shape)
+        return self._policy.unscale_action(actions.reshape(len(actions), *shape)).reshape(batch + shape)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from sb3_td3x.engines import Observations
+from sb3_td3x.observations import each
 
 
 class _Network:
@@ -77,9 +78,7 @@ class AutogradEngine:
         self.device = next(self.critics.module.parameters()).device
 
     def asarray(self, values: Any) -> Any:
-        if isinstance(values, dict):
-            return {key: self.asarray(value) for key, value in values.items()}
-        return torch.as_tensor(values, device=self.device)
+        return each(lambda part: torch.as_tensor(part, device=self.device), values)
 
     def prepare(self) -> None:
         """Nothing to do: torch looks at the modules afresh in every call."""

@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Sequence
-from operator import attrgetter, is_
+from operator import attrgetter, is_, itemgetter
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,8 @@ from sb3_td3x.engines.compiled import workspace
 from sb3_td3x.engines.compiled.kernels.records import Pass
 from sb3_td3x.engines.compiled.kernels.vectors import LANES
 from sb3_td3x.engines.compiled.support import Mlps, Trainable
-from sb3_td3x.engines.compiled.workspace import Job, Workspace, addresses, padded
+from sb3_td3x.engines.compiled.workspace import Workspace, addresses, count_rows, padded
+from sb3_td3x.observations import each
 
 PREDICT_ROWS = 1024  # Larger batches are cut up, so scratch memory is bounded.
 _gradient = attrgetter("grad")
@@ -23,12 +24,20 @@ def _zeros_like(parameter: torch.Tensor) -> np.ndarray:
     return workspace.allocate(parameter.numel()).reshape(parameter.shape)
 
 
-def _count_rows(observations: Observations) -> int:
-    return len(next(iter(observations.values())) if isinstance(observations, dict) else observations)
+class GradientSpace(Workspace):
+    """A workspace in which gradients can also be pushed back."""
+
+    def __init__(self, mlps: Mlps, capacity: int) -> None:
+        super().__init__(mlps, capacity)
+        self.output_gradients = [padded(*outputs.shape) for outputs in self.outputs]
+        self.action_gradients = padded(len(self.table), *self.actions.shape)
+        self.table["output_gradient"] = np.transpose([addresses(matrices) for matrices in self.output_gradients])
+        self.table["input_gradient"][:, 0] = addresses(self.action_gradients)
+        self.table["input_gradient"][:, 1:] = self.table["output_gradient"][:, :-1]
 
 
-class TrainingSpace(Workspace):
-    """A workspace that also holds gradients, and knows the targets and Adam's state."""
+class TrainingSpace(GradientSpace):
+    """A workspace that also knows the targets, the parameters' gradients and Adam's state."""
 
     def __init__(self, trainable: Trainable, gradients: list[np.ndarray], capacity: int) -> None:
         super().__init__(trainable.mlps, capacity)
@@ -36,19 +45,11 @@ class TrainingSpace(Workspace):
         self.point("gradient", [torch.from_numpy(gradient) for gradient in gradients])
         for field in ("step", "exp_avg", "exp_avg_sq"):
             self.point(field, [trainable.optimizer.state[parameter][field] for parameter in self.mlps.parameters()])
-
-        table, count = self.table, len(self.table)
-        self.output_gradients = [padded(*outputs.shape) for outputs in self.outputs]
-        self.action_gradients = padded(count, *self.actions.shape)
-        table["output_gradient"] = np.transpose([addresses(matrices) for matrices in self.output_gradients])
-        table["input_gradient"][:, 0] = addresses(self.action_gradients)
-        table["input_gradient"][:, 1:] = table["output_gradient"][:, :-1]
         # Products write whole vectors, so a weight's gradient takes a detour unless its rows are whole vectors too.
         shapes = {index: layer.weight.shape for index, layer in enumerate(self.mlps.networks[0])}
-        self.detours = {index: padded(count, *shape) for index, shape in shapes.items() if shape[1] % LANES}
+        self.detours = {index: padded(len(self.table), *shape) for index, shape in shapes.items() if shape[1] % LANES}
         for index, matrices in self.detours.items():
-            table["padded_gradient"][:, index] = addresses(matrices)
-        self.each = [Job(self, table[index : index + 1]) for index in range(count)]
+            self.table["padded_gradient"][:, index] = addresses(matrices)
 
 
 class _Network:
@@ -63,7 +64,6 @@ class _Network:
                 trainable.optimizer.state[parameter] = {"step": torch.zeros((), dtype=torch.float32), **averages}
         self.space = TrainingSpace(trainable, self.gradients, capacity=1)
         self.shown: list[torch.Tensor] = []
-        self.rows = 1
 
     def show_gradients(self) -> None:
         """Let ``parameter.grad`` be the gradient of the last step, as it is after torch's."""
@@ -72,68 +72,62 @@ class _Network:
             for parameter, gradient in zip(self.parameters, self.shown, strict=True):
                 parameter.grad = gradient
 
-    def _write(self, observations: Observations) -> None:
-        self.rows = _count_rows(observations)
-        if self.rows > self.space.capacity:
-            self.space = TrainingSpace(self.trainable, self.gradients, self.rows)
-        self.space.write(observations, self.rows)
+    def _room(self, rows: int) -> TrainingSpace:
+        if rows > self.space.capacity:
+            self.space = TrainingSpace(self.trainable, self.gradients, rows)
+        return self.space
 
     def _descend(self) -> None:
-        job, settings = self.space.all, self.trainable.optimizer.param_groups[0]
-        task, decay = job.task, settings["weight_decay"]
-        task["lr"], task["eps"] = settings["lr"], settings["eps"]
-        task["beta1"], task["beta2"] = settings["betas"]
-        task["l2_decay"], task["decoupled_decay"] = (0, decay) if settings["decoupled_weight_decay"] else (decay, 0)
-        job.run(Pass.BACKWARD, self.rows)
-        job.run(Pass.STEP, self.rows)
+        space, group = self.space, self.trainable.optimizer.param_groups[0]
+        decays = (0, group["weight_decay"]) if group["decoupled_weight_decay"] else (group["weight_decay"], 0)
+        space.adam_settings[:] = (group["lr"], *group["betas"], group["eps"], *decays)
+        space.run(Pass.BACKWARD)
+        space.run(Pass.STEP)
 
     def move_target(self, tau: float) -> None:
-        self.space.all.task["tau"] = tau
-        self.space.all.run(Pass.MOVE_TARGET, self.rows)
+        self.space.task["tau"] = tau
+        self.space.run(Pass.MOVE_TARGET)
 
 
 class CompiledActor(_Network):
-    def _evaluate(self, kind: Pass, observations: Observations) -> np.ndarray:
-        self._write(observations)
-        self.space.all.run(kind, self.rows)
-        return self.space.outputs[-1][0, : self.rows].copy()
-
     def evaluate(self, observations: Observations) -> np.ndarray:
-        return self._evaluate(Pass.FORWARD, observations)
+        return self._room(count_rows(observations)).evaluate(Pass.FORWARD, observations)[0]
 
     def evaluate_target(self, observations: Observations) -> np.ndarray:
-        return self._evaluate(Pass.FORWARD_TARGET, observations)
+        return self._room(count_rows(observations)).evaluate(Pass.FORWARD_TARGET, observations)[0]
 
     def descend(self, gradient: np.ndarray) -> None:
-        self.space.output_gradients[-1][0, : self.rows] = gradient
+        self.space.output_gradients[-1][0, : len(gradient)] = gradient
         self._descend()
 
 
 class CompiledCritics(_Network):
-    def _evaluate(self, kind: Pass, index: int | None, observations: Observations, actions: np.ndarray) -> np.ndarray:
-        self._write(observations)
-        space, self.index = self.space, index or 0
-        space.actions[: self.rows] = actions
-        (space.all if index is None else space.each[index]).run(kind, self.rows)
-        return space.outputs[-1][slice(None) if index is None else index, : self.rows, 0].copy()
+    def __init__(self, trainable: Trainable) -> None:
+        super().__init__(trainable)
+        # Threads share one critic by rows, but all critics by networks. Separate memory stays in each core's cache.
+        self.singles: dict[int, GradientSpace] = {}
 
     def evaluate(self, observations: Observations, actions: np.ndarray) -> np.ndarray:
-        return self._evaluate(Pass.FORWARD, None, observations, actions)
+        return self._room(len(actions)).evaluate(Pass.FORWARD, observations, actions)[..., 0]
 
     def evaluate_target(self, observations: Observations, actions: np.ndarray) -> np.ndarray:
-        return self._evaluate(Pass.FORWARD_TARGET, None, observations, actions)
+        return self._room(len(actions)).evaluate(Pass.FORWARD_TARGET, observations, actions)[..., 0]
 
     def descend(self, gradient: np.ndarray) -> None:
-        self.space.output_gradients[-1][:, : self.rows, 0] = gradient
+        self.space.output_gradients[-1][:, : gradient.shape[1], 0] = gradient
         self._descend()
 
     def evaluate_one(self, index: int, observations: Observations, actions: np.ndarray) -> np.ndarray:
-        return self._evaluate(Pass.FORWARD, index, observations, actions)
+        if index not in self.singles or len(actions) > self.singles[index].capacity:
+            shapes, networks = self.trainable.mlps
+            self.singles[index] = GradientSpace(Mlps(shapes, [networks[index]]), len(actions))
+        self.single = self.singles[index]
+        return self.single.evaluate(Pass.FORWARD, observations, actions)[0, :, 0]
 
     def action_gradient(self, gradient: np.ndarray) -> np.ndarray:
-        self.space.output_gradients[-1][self.index, : self.rows, 0] = gradient
-        self.space.each[self.index].run(Pass.BACKWARD_TO_ACTIONS, self.rows)
-        return self.space.action_gradients[self.index, : self.rows].copy()
+        self.single.output_gradients[-1][0, : len(gradient), 0] = gradient
+        self.single.run(Pass.BACKWARD_TO_ACTIONS)
+        return self.single.action_gradients[0, : len(gradient)].copy()
 
 
 class CompiledEngine:
@@ -148,9 +142,7 @@ class CompiledEngine:
     def asarray(self, values: Any) -> Any:
         if isinstance(values, np.ndarray):
             return values
-        if isinstance(values, dict):
-            return {key: self.asarray(value) for key, value in values.items()}
-        return values.numpy(force=True)
+        return each(self.asarray, values) if isinstance(values, dict) else values.numpy(force=True)
 
     def prepare(self) -> None:
         for network in (*self.actors, self.critics):
@@ -164,16 +156,12 @@ class CompiledPredictor:
         self.space = Workspace(mlps, capacity=1)
         self.lock = threading.Lock()
 
-    def __call__(self, observations: dict[str | None, np.ndarray], rows: int) -> np.ndarray:
-        """The outputs for ``rows`` observations, whose parts have the keys of ``Mlps.shapes``."""
+    def __call__(self, observations: Observations) -> np.ndarray:
+        rows = count_rows(observations)
         if rows > PREDICT_ROWS:
-            starts = range(0, rows, PREDICT_ROWS)
-            chunks = [{key: part[at : at + PREDICT_ROWS] for key, part in observations.items()} for at in starts]
-            return np.concatenate([self(chunk, _count_rows(chunk)) for chunk in chunks])
+            chunks = [slice(start, start + PREDICT_ROWS) for start in range(0, rows, PREDICT_ROWS)]
+            return np.concatenate([self(each(itemgetter(chunk), observations)) for chunk in chunks])
         with self.lock:
             if rows > self.space.capacity:
                 self.space = Workspace(self.space.mlps, rows)
-            self.space.write(observations.get(None, observations), rows)
-            if rows:
-                self.space.all.run(Pass.FORWARD, rows)
-            return self.space.outputs[-1][0, :rows].copy()
+            return self.space.evaluate(Pass.FORWARD, observations)[0]

@@ -9,7 +9,7 @@ from torch import nn
 
 from sb3_td3x.engines import Observations
 from sb3_td3x.engines.compiled.kernels.memory import CACHE_LINE, FLOAT
-from sb3_td3x.engines.compiled.kernels.records import LAYER, LINEAR, RELU, TANH, TASK, Pass, row_stride
+from sb3_td3x.engines.compiled.kernels.records import ADAM_SETTINGS, LAYER, LINEAR, RELU, TANH, TASK, Pass, row_stride
 from sb3_td3x.engines.compiled.kernels.team import MOST_THREADS, team
 from sb3_td3x.engines.compiled.support import Mlps
 
@@ -17,6 +17,7 @@ ACTIVATIONS = {None: LINEAR, nn.ReLU: RELU, nn.Tanh: TANH}
 # Below either of these for each thread, moving the data between cores costs more than another core saves.
 LEAST_PRODUCTS = 250_000
 LEAST_ROWS = 16
+WIDE_OBSERVATION = 64  # From here, looking for zeros in observations, such as absent contacts, costs next to nothing.
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
@@ -38,13 +39,17 @@ def addresses(matrices: np.ndarray) -> list[int]:
     return [matrix.ctypes.data for matrix in matrices]
 
 
+def count_rows(observations: Observations) -> int:
+    return len(next(iter(observations.values())) if isinstance(observations, dict) else observations)
+
+
 class Workspace:
     """Room to evaluate some MLPs on up to ``capacity`` rows."""
 
     def __init__(self, mlps: Mlps, capacity: int) -> None:
         self.mlps, self.capacity = mlps, capacity
         count, layers = len(mlps.networks), mlps.networks[0]
-        self.products = sum(layer.weight.numel() for layer in layers)
+        self._products = sum(layer.weight.numel() for layer in layers)
         self.inputs = padded(capacity, layers[0].weight.shape[1])
         self.outputs = [padded(count, capacity, len(layer.weight)) for layer in layers]
         self.columns: dict[str | None, np.ndarray] = {}
@@ -56,40 +61,42 @@ class Workspace:
 
         self.table = np.zeros((count, len(layers)), LAYER)
         self.table["activation"] = [ACTIVATIONS[layer.activation] for layer in layers]
-        self.table["input_activation"][:, 1:] = self.table["activation"][:, :-1]
+        self.table["sparse_inputs"][:, 0] = n_features >= WIDE_OBSERVATION
+        self.table["sparse_inputs"][:, 1:] = self.table["activation"][:, :-1] == RELU
         self.table["n_out"], self.table["n_in"] = np.transpose([layer.weight.shape for layer in layers])
         self.table["outputs"] = np.transpose([addresses(outputs) for outputs in self.outputs])
         self.table["inputs"][:, 0] = self.inputs.ctypes.data
         self.table["inputs"][:, 1:] = self.table["outputs"][:, :-1]
         self.point("value", mlps.parameters())
-        self.all = Job(self, self.table)
+
+        record = np.zeros(1, TASK)
+        self.task, self._task_address = record[0], record.ctypes.data
+        self.task["layers"], self.task["n_actions"] = self.table.ctypes.data, self.actions.shape[1]
+        self.task["networks"], self.task["depth"] = self.table.shape
+        self.adam_settings = record.view(np.float64)[: len(ADAM_SETTINGS)]
+        self.rows, self._useful_threads, self._threads = 0, 1, 1
 
     def point(self, field: str, tensors: list[torch.Tensor]) -> None:
         """Enter a tensor's address for each parameter, in the order of ``Mlps.parameters``."""
         pointers = np.reshape([tensor.data_ptr() for tensor in tensors], (*self.table.shape, 2))
         self.table["weight"][field], self.table["bias"][field] = pointers[..., 0], pointers[..., 1]
 
-    def write(self, observations: Observations, rows: int) -> None:
+    def evaluate(self, kind: Pass, observations: Observations, actions: np.ndarray | None = None) -> np.ndarray:
+        """A forward pass. The result has shape (networks, rows, outputs)."""
+        rows = count_rows(observations)
+        if rows != self.rows:
+            work = rows * len(self.table)
+            useful = min(work * self._products // LEAST_PRODUCTS, work // LEAST_ROWS, MOST_THREADS, CORES)
+            self.task["rows"], self._useful_threads = rows, max(useful, 1)
+            self.rows = rows
+        self._threads = 1 if self._useful_threads == 1 else min(self._useful_threads, torch.get_num_threads())
         for key, columns in self.columns.items():
             columns[:rows] = (observations if key is None else observations[key]).reshape(rows, columns.shape[1])
+        if actions is not None:
+            self.actions[:rows] = actions
+        self.run(kind)
+        return self.outputs[-1][:, :rows].copy()
 
-
-class Job:
-    """Runs passes over some of a workspace's networks."""
-
-    def __init__(self, workspace: Workspace, table: np.ndarray) -> None:
-        self._record = np.zeros(1, TASK)
-        self._address = self._record.ctypes.data
-        self._networks, self._products = len(table), workspace.products
-        self._rows = self._useful_threads = 0
-        self.task = self._record[0]
-        self.task["layers"], self.task["n_actions"] = table.ctypes.data, workspace.actions.shape[1]
-        self.task["networks"], self.task["depth"] = table.shape
-
-    def run(self, kind: Pass, rows: int) -> None:
-        if rows != self._rows:
-            self.task["rows"] = rows
-            work = rows * self._networks
-            useful = min(work * self._products // LEAST_PRODUCTS, work // LEAST_ROWS, MOST_THREADS, CORES)
-            self._rows, self._useful_threads = rows, max(useful, 1)
-        team.run(kind, self._address, min(self._useful_threads, torch.get_num_threads()))
+    def run(self, kind: Pass) -> None:
+        """Run a pass over the rows last evaluated."""
+        team.run(kind, self._task_address, self._threads)

@@ -49,7 +49,7 @@ def _forward(task: Any, network: int, begin: int, end: int, target: bool) -> Non
         if task.rows <= FEW_ROWS or layer.n_out == 1:
             elementwise.multiply_in_place(outputs, inputs, weight, bias, floor)
         else:
-            multiply(outputs, inputs, transposed(weight), bias, floor, layer.input_activation == RELU)
+            multiply(outputs, inputs, transposed(weight), bias, floor, layer.sparse_inputs != 0)
         if layer.activation == TANH:
             elementwise.apply_tanh(outputs)
 

@@ -19,9 +19,11 @@ from sb3_td3x.engines.compiled.kernels.memory import (
     Matrix,
     at,
     floats,
+    helper,
     kernel,
     prefetch,
     stack_space,
+    transposed,
     window,
     words,
 )
@@ -60,22 +62,28 @@ class Strip(NamedTuple):
     tile: int
     masks: int  # A word for each row of ``a``: the columns to use.
     floor: np.float32
+    upcoming: Matrix  # The next tile's source, as contiguous rows. It may lie in another core's cache.
+
+
+@helper
+def _prefetch_row(matrix: Matrix, row: int, size: int) -> None:
+    for line in range(0, size, CACHE_LINE):
+        prefetch(at(matrix, row, 0) + line)
 
 
 def _strip_kernel(height: int, width: int) -> Any:
     @kernel
     def accumulate(strip: Strip) -> None:
-        out, start, a, tile, masks, floor = strip
+        out, start, a, tile, masks, floor, upcoming = strip
         for row in range(0, a.rows, height):
             left = a.rows - row
             bits = np.uint64(0)
             for offset in range(height):
                 bits |= words(masks)[row + min(offset, left - 1)]
-            if height == 1:
-                for line in range(0, width * LANES * FLOAT, CACHE_LINE):
-                    prefetch(at(out, row + 2, 0) + line)
-                for line in range(0, DEPTH * FLOAT, CACHE_LINE):
-                    prefetch(at(a, row + 2, 0) + line)
+                _prefetch_row(out, row + offset + height, width * LANES * FLOAT)
+                _prefetch_row(a, row + offset + height, DEPTH * FLOAT)
+            for source in range(row, min(row + height, upcoming.rows)):
+                _prefetch_row(upcoming, source, upcoming.columns * FLOAT + CACHE_LINE - FLOAT)
             block = load_block(height, width, at(start, row, 0), start.row_stride, left)
             while bits:
                 k = lowest_bit(bits)
@@ -159,6 +167,11 @@ def multiply(out: Matrix, a: Matrix, b: Matrix, bias: int, floor: np.float32, ha
                 begin, end = vectors * strip // strips, vectors * (strip + 1) // strips
                 width, j = end - begin, begin * LANES
                 _pack(tile, window(b, k, j, DEPTH, width * LANES))
+                upcoming = window(b, k, end * LANES, DEPTH, (width + 1) * LANES)
+                if end == vectors:
+                    upcoming = window(b, k + DEPTH, 0, DEPTH, width * LANES)
+                if b.column_stride != FLOAT:
+                    upcoming = transposed(upcoming)
                 target = start = window(out, i, j, HEIGHT, width * LANES)
                 if k == 0:
                     start = Matrix(first_row, target.rows, target.columns, 0, FLOAT)
@@ -166,11 +179,12 @@ def multiply(out: Matrix, a: Matrix, b: Matrix, bias: int, floor: np.float32, ha
                         floats(first_row)[column] = floats(bias)[j + column] if bias and column < target.columns else 0
                 # A lone row needs 8 vectors to hide the latency of its additions, and pays about 2 to find each value.
                 if width > DENSE_WIDTH and nonzeros * (max(width, 8) + 2) < part.rows * part.columns * width:
-                    _sparse_strip(width, Strip(target, start, part, tile, masks, least))
+                    _sparse_strip(width, Strip(target, start, part, tile, masks, least, upcoming))
                     continue
                 for vector in range(0, width, DENSE_WIDTH):
                     column = vector * LANES
                     narrow = window(target, 0, column, HEIGHT, DENSE_WIDTH * LANES)
                     narrow_start = window(start, 0, column, HEIGHT, DENSE_WIDTH * LANES)
-                    work = Strip(narrow, narrow_start, part, tile + column * FLOAT, masks, least)
+                    work = Strip(narrow, narrow_start, part, tile + column * FLOAT, masks, least, upcoming)
                     _dense_strip(min(DENSE_WIDTH, width - vector), work)
+                    upcoming = window(upcoming, part.rows, 0, upcoming.rows, upcoming.columns)

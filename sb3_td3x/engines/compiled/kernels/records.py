@@ -30,18 +30,20 @@ PARAMETER = np.dtype(_integers("value", "gradient", "exp_avg", "exp_avg_sq", "st
 # ``inputs`` to ``padded_gradient`` are the addresses of matrices whose rows are ``row_stride`` apart.
 LAYER = np.dtype(
     [
-        *_integers("n_in", "n_out", "activation", "input_activation"),
+        *_integers("n_in", "n_out", "activation", "sparse_inputs"),
         *_integers("inputs", "outputs", "input_gradient", "output_gradient", "padded_gradient"),
         ("weight", PARAMETER),
         ("bias", PARAMETER),
     ]
 )
 
+ADAM_SETTINGS = ("lr", "beta1", "beta2", "eps", "l2_decay", "decoupled_decay")  # They lead a TASK, in this order.
+
 # ``layers`` is the address of a (networks, depth) table of LAYER. The last ``n_actions`` inputs are the action.
 TASK = np.dtype(
     [
+        *[(name, np.float64) for name in (*ADAM_SETTINGS, "tau")],
         *_integers("layers", "networks", "depth", "rows", "n_actions"),
-        *[(name, np.float64) for name in ("lr", "beta1", "beta2", "eps", "l2_decay", "decoupled_decay", "tau")],
     ]
 )
 
