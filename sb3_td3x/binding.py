@@ -104,8 +104,12 @@ class PredictionBinding:
         return key == self._key and self._watch.unchanged()
 
     def predict(self, observation: Any) -> np.ndarray | None:
-        """The action in the env's units, or None to leave it to the policy, which also words the errors."""
-        if self._predictor is None or isinstance(observation, tuple) or parts(observation).keys() != self._shapes.keys():
+        """The action in [-1, 1], or None to leave it to the policy, which also words the errors."""
+        if (
+            self._predictor is None
+            or isinstance(observation, tuple)
+            or parts(observation).keys() != self._shapes.keys()
+        ):
             return None
         rows, batch = {}, None  # ``batch`` is () for one observation, and (rows,) for several.
         for key, part in parts(observation).items():
@@ -115,6 +119,4 @@ class PredictionBinding:
             if array.shape != batch + shape or array.dtype.kind not in "biuf":
                 return None
             rows[key] = array if batch else array[None]
-        actions = self._predictor(rows.get(None, rows))
-        shape = self._policy.action_space.shape
-        return self._policy.unscale_action(actions.reshape(len(actions), *shape)).reshape(batch + shape)
+        return self._predictor(rows.get(None, rows)).reshape(batch + self._policy.action_space.shape)

@@ -41,7 +41,7 @@ class _SquashedPolicy(BasePolicy):
     def unscale_action(self, scaled_action: np.ndarray) -> np.ndarray:
         """From [-1, 1] to an action that the action space contains."""
         action = self._centre + self._radius * scaled_action
-        return np.minimum(np.maximum(action, self._low), self._high).astype(self.action_space.dtype)
+        return np.asarray(np.minimum(np.maximum(action, self._low), self._high), self.action_space.dtype)
 
     def _predict(self, observation: PyTorchObs, deterministic: bool = False) -> Tensor:
         return self(observation)

@@ -283,13 +283,21 @@ class TD3X(RolloutAlgorithm):
         deterministic: bool = False,
     ) -> tuple[np.ndarray, tuple[np.ndarray, ...] | None]:
         """The action for one observation or a batch, in the env's units, and ``state``. It never has noise."""
+        scaled = self._compiled_prediction(observation)
+        if scaled is None:
+            return self.policy.predict(observation, state, episode_start, deterministic)
+        return self.policy.unscale_action(scaled), state
+
+    def _compiled_prediction(self, observation: Any) -> np.ndarray | None:
         binding = self._prediction
         if binding is None or not binding.fits(self.engine, self.policy):
             self._prediction = binding = PredictionBinding(self.engine, self.policy)
-        action = binding.predict(observation)
-        if action is None:
-            return self.policy.predict(observation, state, episode_start, deterministic)
-        return action, state
+        return binding.predict(observation)
+
+    def _scaled_prediction(self, observations: Any) -> np.ndarray:
+        is_stock = getattr(self.predict, "__func__", None) is TD3X.predict  # SB3 acts through a user's predict().
+        scaled = self._compiled_prediction(observations) if is_stock else None
+        return super()._scaled_prediction(observations) if scaled is None else scaled
 
     # Saving, loading and copying
 

@@ -10,19 +10,39 @@ from sb3_td3x.engines import Observations
 from sb3_td3x.observations import each
 
 
+def _can_fuse(optimizer: torch.optim.Optimizer) -> bool:
+    """Whether torch's fused Adam, several times faster on the CPU, would do the same as the default."""
+    if type(optimizer) not in (torch.optim.Adam, torch.optim.AdamW):
+        return False
+    groups = optimizer.param_groups
+    tensors = [parameter for group in groups for parameter in group["params"]]
+    tensors += [item for state in optimizer.state.values() for item in state.values()]
+    is_default = all(
+        group["fused"] is None and group["foreach"] is None and not group["differentiable"] for group in groups
+    )
+    return is_default and all(item.is_cpu and item.dtype == torch.float32 and item.is_contiguous() for item in tensors)
+
+
 class _Network:
     def __init__(self, module: Any, target: Any, moved_elsewhere: frozenset[Tensor] = frozenset()) -> None:
         self.module, self.target = module, target
         pairs = zip(module.parameters(), target.parameters(), strict=True)
         self.pairs = [(source, twin) for source, twin in pairs if twin not in moved_elsewhere]
         self.has_buffers = any(True for _ in module.buffers())
+        self.fused_groups = module.optimizer.param_groups if _can_fuse(module.optimizer) else []
         self.output = torch.empty(0)
 
     def descend(self, gradient: Tensor) -> None:
         self.module.optimizer.zero_grad()
         if self.output.requires_grad:  # It does not if the whole network is frozen.
             self.output.backward(gradient.to(self.output.dtype))
-        self.module.optimizer.step()
+        try:  # The setting is not left on: it would be saved, and outlast the edits that make it unsafe.
+            for group in self.fused_groups:
+                group["fused"] = True
+            self.module.optimizer.step()
+        finally:
+            for group in self.fused_groups:
+                group["fused"] = None
 
     @torch.no_grad()
     def move_target(self, tau: float) -> None:

@@ -1,5 +1,6 @@
 """The default replay buffer: SB3's arrays, plus a record of which transitions follow on from each other."""
 
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -105,50 +106,45 @@ class Buffer(ReplayBuffer):
         self, obs: Any, next_obs: Any, action: np.ndarray, reward: np.ndarray, done: np.ndarray, infos: list[dict]
     ) -> None:
         """Store one step of every env. It is stored whole or not at all, even on Ctrl-C."""
-        timeouts = [self.handle_timeout_termination and info.get("TimeLimit.truncated", False) for info in infos]
-        row, n_envs = self.pos, self.n_envs
-        step = (
-            each(_as_row, self.observations, obs),
-            each(_as_row, self.observations, next_obs),
-            _as_row(self.actions, action),
-            np.array(
-                (reward, done, timeouts) if n_envs > 1 else (_one(reward), _one(done), _one(timeouts)), np.float32
-            ),
-        )
-        links = self._links(step[0]) if self.unbroken else False
+        if not (isinstance(obs, np.ndarray) and obs.shape == next_obs.shape == self.observations.shape[1:]):
+            obs, next_obs = each(_as_row, self.observations, obs), each(_as_row, self.observations, next_obs)
+        action, n_envs = action.reshape(self.actions.shape[1:]), self.n_envs
+        if len(infos) != n_envs or (n_envs > 1 and not len(reward) == len(done) == n_envs):
+            raise ValueError(f"reward, done and infos must each have a value for each of the {n_envs} envs")
+        step = (self.pos, self.unbroken, obs, next_obs, action, reward, done, infos)
         try:
-            self._write(row, links, *step)
-        except BaseException:  # Writing twice does no harm, and half a row would be a false transition.
-            self._write(row, links, *step)
+            self._write(*step)
+        except KeyboardInterrupt:  # Writing twice does no harm, and half a row would be a false transition.
+            self._write(*step)
             raise
 
-    def _links(self, obs: Any) -> Any:
-        """Which envs start this step where they ended the last."""
-        row = (self.pos - 1) % self.buffer_size
+    def _write(self, row: int, unbroken: bool, *step: Any) -> None:
+        obs, next_obs, action, reward, done, infos = step
+        _put(self.observations, row, obs)
         if self.optimize_memory_usage:
-            return same_rows(obs, self.next_observations_at(row * self.n_envs + np.arange(self.n_envs)), 1)
-        if not isinstance(obs, dict) and obs.tobytes() == self.next_observations[row].tobytes():
-            return True
-        return same_rows(obs, each(lambda part: part[row], self.next_observations), 1)
-
-    def _write(self, row: int, links: Any, obs: Any, next_obs: Any, action: np.ndarray, numbers: np.ndarray) -> None:
-        previous = (row - 1) % self.buffer_size
-        for key, part in parts(obs).items():
-            parts(self.observations)[key][row] = part
-        self.continues[previous] = links
-        self.continues[row] = False
-        if self.optimize_memory_usage:
-            for env in range(self.n_envs):
-                if self.continues[previous, env]:
-                    self.finals.pop(previous * self.n_envs + env, None)
-                self.finals[row * self.n_envs + env] = each(lambda part, env=env: part[env].copy(), next_obs)
+            self._keep_finals(row, unbroken, next_obs)
         else:
-            for key, part in parts(next_obs).items():
-                parts(self.next_observations)[key][row] = part
-        self.actions[row] = action
-        self.rewards[row], self.dones[row], self.timeouts[row] = numbers[0], numbers[1], numbers[2]
+            self.continues[row - 1] = unbroken and _same_envs(self.next_observations, row - 1, self.observations, row)
+            _put(self.next_observations, row, next_obs)
+        self.continues[row] = False
+        self.actions[row], self.rewards[row], self.dones[row] = action, reward, done
+        self.timeouts[row] = 0
+        for env, info in enumerate(infos):
+            if self.handle_timeout_termination and info.get("TimeLimit.truncated"):
+                self.timeouts[row, env] = 1
         self.full = self.full or row + 1 == self.buffer_size
         self.pos, self.unbroken = (row + 1) % self.buffer_size, True
+
+    def _keep_finals(self, row: int, unbroken: bool, next_obs: Any) -> None:
+        """Keep a row's next observations, and drop those of the row before where this one repeats them."""
+        previous = (row - 1) % self.buffer_size
+        for env in range(self.n_envs):
+            index, first = previous * self.n_envs + env, each(itemgetter((row, env)), self.observations)
+            if unbroken and index in self.finals and same_rows(self.finals[index], first, 0):
+                self.continues[previous, env] = True
+                del self.finals[index]
+            final = each(lambda like, part, env=env: part[env].astype(like.dtype), self.observations, next_obs)
+            self.finals[row * self.n_envs + env] = final
 
     def next_observations_at(self, indices: np.ndarray) -> Any:
         """The next observations of the transitions at some flat indices."""
@@ -217,8 +213,19 @@ class Buffer(ReplayBuffer):
             setattr(self, name, each(lambda part: lengthened(part, self.buffer_size), array))
 
 
-def _one(value: Any) -> Any:
-    return np.asarray(value).item()
+def _put(arrays: Any, row: int, values: Any) -> None:
+    if isinstance(arrays, dict):
+        for key, array in arrays.items():
+            array[row] = values[key]
+    else:
+        arrays[row] = values
+
+
+def _same_envs(first: Any, first_row: int, second: Any, second_row: int) -> Any:
+    """For which envs two rows of observations are equal."""
+    if not isinstance(first, dict) and first[first_row].tobytes() == second[second_row].tobytes():
+        return True
+    return same_rows(each(itemgetter(first_row), first), each(itemgetter(second_row), second), 1)
 
 
 def _as_row(array: np.ndarray, value: Any) -> np.ndarray:
@@ -226,7 +233,9 @@ def _as_row(array: np.ndarray, value: Any) -> np.ndarray:
 
 
 def _take(arrays: Any, indices: np.ndarray) -> Any:
-    return each(lambda array: flat(array).take(indices, 0), arrays)
+    return (
+        each(lambda array: _take(array, indices), arrays) if isinstance(arrays, dict) else flat(arrays).take(indices, 0)
+    )
 
 
 # Pipelines tell the kinds of buffer apart with isinstance, so each of SB3's kinds has its counterpart.

@@ -16,7 +16,7 @@ from sb3_td3x import exploration
 from sb3_td3x.replay import access
 from sb3_td3x.replay.buffer import Buffer
 from sb3_td3x.rollout.bookmark import Bookmark, Journal, Tripwire
-from sb3_td3x.rollout.stream import Stream
+from sb3_td3x.rollout.stream import Stream, ended_envs
 from sb3_td3x.rollout.wrappers import replay_normalizer
 from sb3_td3x.settings import scheduled
 
@@ -214,7 +214,7 @@ class RolloutAlgorithm(OffPolicyAlgorithm):
         if not self._is_trained() and self._experience() < learning_starts:
             scaled = exploration.warm_up_actions(self._rng, (n_envs, *self.action_space.shape))  # type: ignore[misc]
         else:
-            scaled = self.policy.scale_action(self.predict(self._last_obs, deterministic=False)[0])
+            scaled = self._scaled_prediction(self._last_obs)
             if action_noise is None:
                 deviation = scheduled("exploration_noise", self.exploration_noise, self._current_progress_remaining)
                 scaled = exploration.add_noise(scaled, deviation * self._rng.standard_normal(scaled.shape, np.float32))
@@ -226,13 +226,16 @@ class RolloutAlgorithm(OffPolicyAlgorithm):
             )
         return self.policy.unscale_action(scaled), scaled
 
+    def _scaled_prediction(self, observations: Any) -> np.ndarray:
+        return self.policy.scale_action(self.predict(observations, deterministic=False)[0])
+
     def _step_env(self, actions: np.ndarray) -> Any:
         assert self._stream is not None and self._journal is not None
         self._in_step = True
         self._journal.record(actions)
         result = self._stream.step(actions, self.num_timesteps + self.n_envs)
         self.num_timesteps += self.n_envs
-        if ended := np.asarray(result[2]).nonzero()[0].tolist():
+        if ended := ended_envs(result[2]):
             self._journal.begin(self._tripwire.base, ended, self._stream.base_observations)
         self._tripwire.arm()
         return result
@@ -258,7 +261,7 @@ class RolloutAlgorithm(OffPolicyAlgorithm):
         self._in_step = False
         self._update_current_progress_remaining(self.num_timesteps, self._total_timesteps)
         self._on_step()
-        ended = np.asarray(dones).nonzero()[0].tolist()
+        ended = ended_envs(dones)
         for env in ended:
             self._episode_num += 1
             if isinstance(action_noise, VectorizedActionNoise):

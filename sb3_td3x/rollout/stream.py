@@ -1,5 +1,6 @@
 """Steps a vector env, refuses non-finite numbers, and gives each transition as the replay buffer should hold it."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -9,15 +10,23 @@ from stable_baselines3.common.vec_env import VecEnv, VecNormalize, unwrap_vec_no
 from sb3_td3x.observations import each, parts
 from sb3_td3x.rollout.wrappers import Tap, layers, replay_normalizer
 
-LARGEST = np.finfo(np.float32).max
+LARGEST = float(np.finfo(np.float32).max)
+FEW = 64  # Up to this many values, Python checks them sooner than NumPy starts up.
 
 
-def final_observations(dones: np.ndarray, infos: list[dict[str, Any]]) -> dict[int, Any]:
+def _is_finite(values: np.ndarray) -> bool:
+    if values.dtype.kind != "f" or (values.size <= FEW and math.hypot(*values.ravel().tolist()) <= LARGEST):
+        return True
+    return bool(np.abs(values).max() <= np.float32(LARGEST))
+
+
+def _final_observations(ended: list[int], infos: list[dict[str, Any]]) -> dict[int, Any]:
     """By env, the observations on which episodes ended. The env has already replaced them with first ones."""
-    ended = dones.nonzero()[0].tolist()
-    return {
-        env: infos[env]["terminal_observation"] for env in ended if infos[env].get("terminal_observation") is not None
-    }
+    return {env: final for env in ended if (final := infos[env].get("terminal_observation")) is not None}
+
+
+def ended_envs(dones: Any) -> list[int]:
+    return np.asarray(dones).nonzero()[0].tolist()
 
 
 class Stream:
@@ -51,7 +60,7 @@ class Stream:
             return {}
         rewards, dones, infos = outcome
         self._require_finite("reward", None, rewards)
-        finals = final_observations(np.asarray(dones), infos)
+        finals = _final_observations(ended_envs(dones), infos)
         for env, final in finals.items():
             for key, part in parts(final).items():
                 self._require_finite("terminal observation", key, [part], env)
@@ -59,8 +68,8 @@ class Stream:
 
     def _require_finite(self, field: str, key: str | None, values: Any, first_env: int = 0) -> None:
         values = np.asarray(values)
-        if values.dtype.kind == "f" and values.size and not np.maximum.reduce(np.abs(values), None) <= LARGEST:
-            place = tuple(np.argwhere(~(np.abs(values) <= LARGEST))[0].tolist())
+        if not _is_finite(values):
+            place = tuple(np.argwhere(~(np.abs(values) <= np.float32(LARGEST)))[0].tolist())
             name = field + ("" if key is None else f" {key!r}") + (f" at index {list(place[1:])}" if place[1:] else "")
             raise ValueError(
                 f"Env {first_env + place[0]} returned {values[place]} as its {name} at step {self.timestep}. "
@@ -102,7 +111,7 @@ class Stream:
 
         :param observations: the result of ``stored_observations``
         """
-        finals = final_observations(np.asarray(dones), infos)
+        finals = _final_observations(ended_envs(dones), infos)
         next_observations = each(np.array, observations) if finals else observations
         for env, seen in finals.items():
             for key, part in parts(self._unnormalized(seen, self._raw_finals.get(env))).items():

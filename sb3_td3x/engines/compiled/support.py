@@ -105,7 +105,10 @@ def read_mlps(model: Any, networks: Sequence[nn.Module], n_actions: int, n_out: 
         require_untouched(module)
     shapes = _read_shapes(model)
     n_in = sum(torch.Size(shape).numel() for shape in shapes.values()) + n_actions
-    return Mlps(shapes, [_read_layers(network, n_in, n_out) for network in networks])
+    mlps = Mlps(shapes, [_read_layers(network, n_in, n_out) for network in networks])
+    # Targets are paired with their networks in the order of parameters().
+    require(list(map(id, mlps.parameters())) == list(map(id, model.parameters())), "parameters are shared or reordered")
+    return mlps
 
 
 def read_trainable(mlps: Mlps, targets: Mlps, optimizer: torch.optim.Optimizer) -> Trainable:

@@ -15,7 +15,7 @@ from sb3_td3x.engines.compiled.support import Mlps
 
 ACTIVATIONS = {None: LINEAR, nn.ReLU: RELU, nn.Tanh: TANH}
 # Below either of these for each thread, moving the data between cores costs more than another core saves.
-LEAST_PRODUCTS = 250_000
+LEAST_PRODUCTS = 600_000
 LEAST_ROWS = 16
 WIDE_OBSERVATION = 64  # From here, looking for zeros in observations, such as absent contacts, costs next to nothing.
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -6,30 +6,30 @@ from typing import Any
 import numpy as np
 from numba import njit
 
-from sb3_td3x.engines.compiled.kernels.memory import FLOAT, OPTIONS, Matrix, at, floats, helper, kernel
+from sb3_td3x.engines.compiled.kernels.memory import FLOAT, OPTIONS, Matrix, at, floats, kernel
 from sb3_td3x.engines.compiled.kernels.records import RELU, TANH
 
 f32 = np.float32
-TAYLOR = tuple(f32(1 / math.factorial(power)) for power in range(7, 0, -1))
+ROUNDER = f32(1.5 * 2**23 + 127)  # Adding it rounds to a whole n, and leaves the exponent of 2 ** n in the low bits.
 LN2_HIGH = f32(0.693359375)  # Few enough bits that its small multiples are exact.
 LN2_LOW = f32(math.log(2) - 0.693359375)
 # Adam's averages for dead units decay into denormal numbers, which many processors handle a hundred times slower.
 SMALLEST = np.finfo(f32).smallest_normal
 
 
-@helper
+@njit(fastmath={"contract"}, forceinline=True, **OPTIONS)
 def _tanh(x: Any) -> Any:
     """``e / (e + 2)`` with ``e = expm1(2|x|)``, good to 3 units in the last place. Libm's tanh does not vectorise."""
-    size = abs(x)
-    y = f32(2) * size if size < f32(10) else f32(20)
-    doublings = np.int32(y * f32(1 / math.log(2)) + f32(0.5))
-    rest = y - f32(doublings) * LN2_HIGH - f32(doublings) * LN2_LOW
-    series = f32(0)
-    for coefficient in TAYLOR:
-        series = (series + coefficient) * rest
-    scale = f32(np.int32(1 << doublings))
+    y = f32(20) if abs(x) > f32(10) else f32(2) * abs(x)
+    rounded = y * f32(1 / math.log(2)) + ROUNDER
+    n = rounded - ROUNDER
+    r = y - n * LN2_HIGH - n * LN2_LOW  # So exp(y) = 2 ** n * exp(r), and r is small enough for Taylor's series.
+    r2 = r * r
+    series = r + r2 * (f32(1 / 2) + r * f32(1 / 6))
+    series += r2 * r2 * (f32(1 / 24) + r * f32(1 / 120) + r2 * (f32(1 / 720) + r * f32(1 / 5040)))
+    scale = np.int32(f32(rounded).view(np.int32) << 23).view(f32)
     e = scale * series + (scale - f32(1))
-    return x if math.isnan(x) else np.copysign(e / (e + f32(2)), x)
+    return np.copysign(e / (e + f32(2)), x)
 
 
 @kernel

@@ -84,17 +84,6 @@ def stack_space(_: Any, size: Any) -> Any:
 
 
 @intrinsic
-def prefetch(_: Any, address: Any) -> Any:
-    """Ask for a cache line. Any address will do: a prefetch never faults."""
-
-    def emit(_context: Any, builder: Any, _: Any, values: Any) -> None:
-        pointer = builder.inttoptr(values[0], BYTE.as_pointer())
-        call(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, INT32(0), INT32(3), INT32(1))
-
-    return types.void(types.int64), emit
-
-
-@intrinsic
 def read_flag(_: Any, address: Any) -> Any:
     """Read a 64-bit flag, and with it all that its writer had written before."""
 

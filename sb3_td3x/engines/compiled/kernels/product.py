@@ -14,16 +14,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from sb3_td3x.engines.compiled.kernels.memory import (
-    CACHE_LINE,
     FLOAT,
     Matrix,
     at,
     floats,
-    helper,
     kernel,
-    prefetch,
     stack_space,
-    transposed,
     window,
     words,
 )
@@ -40,8 +36,8 @@ from sb3_td3x.engines.compiled.kernels.vectors import (
     transpose_square,
 )
 
-# A tile is at most DEPTH x WIDTH vectors: 24 KiB of a 32 KiB cache. One bit of a word stands for each of its rows.
-WIDTH, DEPTH = (8, 48) if LANES == 16 else (12, 64)
+# A tile is at most DEPTH x WIDTH vectors: 26 KiB at most, of a 32 KiB cache. One bit of a word stands for each of its rows.
+WIDTH, DEPTH = (8, 48) if LANES == 16 else (13, 64)
 TILE_STRIDE = WIDTH * LANES * FLOAT
 TILE_BYTES = DEPTH * TILE_STRIDE
 HEIGHT = 512  # The most rows of ``a`` that meet one copy of a tile.
@@ -62,28 +58,17 @@ class Strip(NamedTuple):
     tile: int
     masks: int  # A word for each row of ``a``: the columns to use.
     floor: np.float32
-    upcoming: Matrix  # The next tile's source, as contiguous rows. It may lie in another core's cache.
-
-
-@helper
-def _prefetch_row(matrix: Matrix, row: int, size: int) -> None:
-    for line in range(0, size, CACHE_LINE):
-        prefetch(at(matrix, row, 0) + line)
 
 
 def _strip_kernel(height: int, width: int) -> Any:
     @kernel
     def accumulate(strip: Strip) -> None:
-        out, start, a, tile, masks, floor, upcoming = strip
+        out, start, a, tile, masks, floor = strip
         for row in range(0, a.rows, height):
             left = a.rows - row
             bits = np.uint64(0)
             for offset in range(height):
                 bits |= words(masks)[row + min(offset, left - 1)]
-                _prefetch_row(out, row + offset + height, width * LANES * FLOAT)
-                _prefetch_row(a, row + offset + height, DEPTH * FLOAT)
-            for source in range(row, min(row + height, upcoming.rows)):
-                _prefetch_row(upcoming, source, upcoming.columns * FLOAT + CACHE_LINE - FLOAT)
             block = load_block(height, width, at(start, row, 0), start.row_stride, left)
             while bits:
                 k = lowest_bit(bits)
@@ -167,11 +152,6 @@ def multiply(out: Matrix, a: Matrix, b: Matrix, bias: int, floor: np.float32, ha
                 begin, end = vectors * strip // strips, vectors * (strip + 1) // strips
                 width, j = end - begin, begin * LANES
                 _pack(tile, window(b, k, j, DEPTH, width * LANES))
-                upcoming = window(b, k, end * LANES, DEPTH, (width + 1) * LANES)
-                if end == vectors:
-                    upcoming = window(b, k + DEPTH, 0, DEPTH, width * LANES)
-                if b.column_stride != FLOAT:
-                    upcoming = transposed(upcoming)
                 target = start = window(out, i, j, HEIGHT, width * LANES)
                 if k == 0:
                     start = Matrix(first_row, target.rows, target.columns, 0, FLOAT)
@@ -179,12 +159,11 @@ def multiply(out: Matrix, a: Matrix, b: Matrix, bias: int, floor: np.float32, ha
                         floats(first_row)[column] = floats(bias)[j + column] if bias and column < target.columns else 0
                 # A lone row needs 8 vectors to hide the latency of its additions, and pays about 2 to find each value.
                 if width > DENSE_WIDTH and nonzeros * (max(width, 8) + 2) < part.rows * part.columns * width:
-                    _sparse_strip(width, Strip(target, start, part, tile, masks, least, upcoming))
+                    _sparse_strip(width, Strip(target, start, part, tile, masks, least))
                     continue
                 for vector in range(0, width, DENSE_WIDTH):
                     column = vector * LANES
                     narrow = window(target, 0, column, HEIGHT, DENSE_WIDTH * LANES)
                     narrow_start = window(start, 0, column, HEIGHT, DENSE_WIDTH * LANES)
-                    work = Strip(narrow, narrow_start, part, tile + column * FLOAT, masks, least, upcoming)
+                    work = Strip(narrow, narrow_start, part, tile + column * FLOAT, masks, least)
                     _dense_strip(min(DENSE_WIDTH, width - vector), work)
-                    upcoming = window(upcoming, part.rows, 0, upcoming.rows, upcoming.columns)
