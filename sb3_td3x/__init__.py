@@ -2,8 +2,20 @@
 
 from sb3_td3x import zoo
 from sb3_td3x.policies import CnnPolicy, MlpPolicy, MultiInputPolicy, TD3XPolicy
+from sb3_td3x.presets import preset
 from sb3_td3x.resume import ResumeCallback
 from sb3_td3x.td3x import TD3X
+from sb3_td3x.value_bias import ValueBiasCallback
 
 __version__ = "0.1.0"
-__all__ = ["TD3X", "CnnPolicy", "MlpPolicy", "MultiInputPolicy", "ResumeCallback", "TD3XPolicy", "zoo"]
+__all__ = [
+    "TD3X",
+    "CnnPolicy",
+    "MlpPolicy",
+    "MultiInputPolicy",
+    "ResumeCallback",
+    "TD3XPolicy",
+    "ValueBiasCallback",
+    "preset",
+    "zoo",
+]

@@ -47,7 +47,7 @@ class TrainingBinding:
     def __init__(self, choice: str, policy: Any, pairs: Sequence[Pair]) -> None:
         """:param pairs: the actors, and last the critics"""
         self._key = (choice, policy, pairs)
-        self._pairs = pairs
+        self._pairs, self.optimizers = pairs, [network.optimizer for network, _ in pairs]
         self._engine: Engine | None = None
         self._trainables: list[Trainable] = []
         try:
@@ -62,7 +62,7 @@ class TrainingBinding:
 
     def _start_watch(self) -> Watch:
         modules = [module for pair in self._pairs for module in pair]
-        return Watch(modules, [network.optimizer for network, _ in self._pairs], ATTRIBUTES)
+        return Watch(modules, self.optimizers, ATTRIBUTES)
 
     def fits(self, choice: str, policy: Any, pairs: Sequence[Pair]) -> bool:
         return (choice, policy, pairs) == self._key and self._watch.unchanged()

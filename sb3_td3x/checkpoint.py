@@ -33,6 +33,7 @@ class Contents(NamedTuple):
     path: Path
     buffer: Any
     normalizers: list[VecNormalize]  # Without their envs.
+    sample_normalizer: Any  # Lets train() work before there is an env.
     generators: dict[str, Any]
 
 
@@ -82,6 +83,7 @@ class _BufferReader(pickle.Unpickler):
 def write(model: Any, path: str | os.PathLike[str]) -> None:
     run = {  # A model that came from a checkpoint may not have handed these on yet.
         "normalizers": model._saved_normalizers or normalizers(model.env),
+        "sample_normalizer": model._vec_normalize_env,
         "generators": model._saved_generators or global_generators(),
     }
     buffer = model.replay_buffer
@@ -124,15 +126,19 @@ def read(path: str | os.PathLike[str]) -> Contents:
             raise ValueError(f"{path} has the newer format {version}, and this is {FORMAT}. Upgrade sb3-td3x.")
         with archive.open("checkpoint/buffer.pkl") as member:
             buffer = _BufferReader(member, archive).load()
-        return Contents(path, buffer, **pickle.loads(archive.read("checkpoint/run.pkl")))
+        contents = Contents(path, buffer, **pickle.loads(archive.read("checkpoint/run.pkl")))
+    for normalizer in contents.normalizers:  # Without these, SB3 cannot pickle it again.
+        vars(normalizer).update(class_attributes={}, returns=None)
+    return contents
 
 
 def restore_statistics(saved: list[VecNormalize], env: VecEnv) -> None:
     found = normalizers(env)
-    if [wrapper.norm_obs for wrapper in found] != [wrapper.norm_obs for wrapper in saved]:
+    before, now = ([wrapper.norm_obs for wrapper in wrappers] for wrappers in (saved, found))
+    if before != now:
         raise ValueError(
-            f"The checkpoint's env had {len(saved)} VecNormalize wrappers with norm_obs={[one.norm_obs for one in saved]}"
-            f", and this env has {len(found)} with {[one.norm_obs for one in found]}. Wrap it as before."
+            f"The checkpoint's env had {len(before)} VecNormalize wrappers with norm_obs={before}, "
+            f"and this env has {len(now)} with {now}. Wrap it as before."
         )
     for source, wrapper in zip(saved, found, strict=True):
         vars(wrapper).update({name: vars(source)[name] for name in STATISTICS if name in vars(source)})

@@ -138,6 +138,7 @@ class TD3XPolicy(_SquashedPolicy):
     :param optimizer_kwargs: their arguments, apart from the learning rate
     :param n_critics: the number of Q-networks
     :param share_features_extractor: whether the critics use the actor's extractor
+    :param two_actors: whether there is a ``second_actor``. The model sets this for ``target_rule="double_q"``.
     """
 
     default_extractor: ClassVar[type[BaseFeaturesExtractor]] = FlattenExtractor
@@ -156,6 +157,7 @@ class TD3XPolicy(_SquashedPolicy):
         optimizer_kwargs: dict[str, Any] | None = None,
         n_critics: int = 2,
         share_features_extractor: bool = False,
+        two_actors: bool = False,
     ) -> None:
         super().__init__(
             observation_space,
@@ -168,7 +170,7 @@ class TD3XPolicy(_SquashedPolicy):
         )
         if net_arch is None:
             net_arch = [256, 256] if self.features_extractor_class is NatureCNN else [400, 300]
-        self.net_arch, self.activation_fn = net_arch, activation_fn
+        self.net_arch, self.activation_fn, self.two_actors = net_arch, activation_fn, two_actors
         self.n_critics, self.share_features_extractor = n_critics, share_features_extractor
 
         # Subclasses written for SB3 build their networks from these two dicts.
@@ -185,7 +187,11 @@ class TD3XPolicy(_SquashedPolicy):
             self.make_critic(actor.features_extractor if self.share_features_extractor else None)
             for actor in (self.actor, self.actor_target)
         )
-        for network, target in ((self.actor, self.actor_target), (self.critic, self.critic_target)):
+        pairs: list[tuple[BaseModel, BaseModel]] = [(self.actor, self.actor_target), (self.critic, self.critic_target)]
+        if self.two_actors:
+            self.second_actor, self.second_actor_target = self.make_actor(), self.make_actor()
+            pairs.append((self.second_actor, self.second_actor_target))
+        for network, target in pairs:
             target.load_state_dict(network.state_dict())
             target.set_training_mode(False)
             options = {"lr": lr_schedule(1), **self.optimizer_kwargs}
@@ -206,12 +212,12 @@ class TD3XPolicy(_SquashedPolicy):
     def set_training_mode(self, mode: bool) -> None:
         """Switch dropout and BatchNorm. The targets are never in training mode."""
         self.training = mode
-        for network in (self.actor, self.critic):
+        for network in (self.actor, self.critic, *([self.second_actor] if self.two_actors else [])):
             network.set_training_mode(mode)
 
     def _get_constructor_parameters(self) -> dict[str, Any]:
-        own = ("net_arch", "activation_fn", "features_extractor_class", "features_extractor_kwargs")
-        own += ("optimizer_class", "optimizer_kwargs", "n_critics", "share_features_extractor")
+        own = ["net_arch", "activation_fn", "features_extractor_class", "features_extractor_kwargs"]
+        own += ["optimizer_class", "optimizer_kwargs", "n_critics", "share_features_extractor", "two_actors"]
         parameters = super()._get_constructor_parameters() | {name: getattr(self, name) for name in own}
         return parameters | {"lr_schedule": self._dummy_schedule}
 

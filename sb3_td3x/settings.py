@@ -1,5 +1,6 @@
 """Checks of a model's settings, run at construction and at load."""
 
+import inspect
 import math
 import numbers
 import warnings
@@ -12,6 +13,7 @@ from stable_baselines3.common.noise import NormalActionNoise, OrnsteinUhlenbeckA
 from stable_baselines3.common.type_aliases import TrainFreq, TrainFrequencyUnit
 
 from sb3_td3x.binding import ENGINES
+from sb3_td3x.update import TARGET_RULES
 
 LEAST_COUNTS = {
     "buffer_size": 1,
@@ -64,7 +66,32 @@ def _train_freq(value: Any) -> TrainFreq:
     return TrainFreq(whole_number("train_freq", count, 1), TrainFrequencyUnit(unit[0]))
 
 
-def _check_policy_kwargs(kwargs: dict[str, Any]) -> None:
+def _check_arguments(name: str, arguments: Any, taker: Any) -> None:
+    if not isinstance(arguments, dict):
+        raise ValueError(f"{name} must be a dict, got {arguments!r}")
+    try:
+        inspect.signature(taker).bind_partial(**arguments)
+    except TypeError as error:
+        raise ValueError(f"{name} does not suit {taker.__name__}: {error}") from None
+
+
+def _check_buffer(model: Any) -> None:
+    def the_default_buffer(handle_timeout_termination: bool) -> None:
+        """The model decides the rest."""
+
+    kind = model.replay_buffer_class
+    if kind is not None and not isinstance(kind, type):
+        raise ValueError(f"replay_buffer_class must be a class, got {kind!r}")
+    _check_arguments("replay_buffer_kwargs", model.replay_buffer_kwargs, kind or the_default_buffer)
+    if model.optimize_memory_usage not in (False, True):
+        raise ValueError(f"optimize_memory_usage must be True or False, got {model.optimize_memory_usage!r}")
+    if model.n_steps > 1 and kind is not None:
+        message = f"n_steps={model.n_steps} is ignored: it applies to the default buffer, not {kind.__name__}."
+        warnings.warn(message, stacklevel=5)
+
+
+def _check_policy_kwargs(kwargs: dict[str, Any], policy_class: type) -> None:
+    _check_arguments("policy_kwargs", kwargs, policy_class)
     whole_number("n_critics", kwargs.get("n_critics", 2), 1)
     net_arch = kwargs.get("net_arch") or []
     for widths in (net_arch.get("pi"), net_arch.get("qf")) if isinstance(net_arch, dict) else (net_arch,):
@@ -105,10 +132,12 @@ def check_settings(model: Any) -> None:
         raise ValueError(f"train_freq can count episodes with one env only, got {model.n_envs} envs. Count steps.")
     if model.engine not in ENGINES:
         raise ValueError(f"engine must be one of {ENGINES}, got {model.engine!r}")
-    _check_policy_kwargs(model.policy_kwargs)
+    if model.target_rule not in TARGET_RULES:
+        raise ValueError(f"target_rule must be one of {TARGET_RULES}, got {model.target_rule!r}")
+    _check_policy_kwargs(model.policy_kwargs, model.policy_class)
+    if model.target_rule == "double_q":
+        _check_arguments("target_rule='double_q'", {"two_actors": True}, model.policy_class)
+        if (n_critics := model.policy_kwargs.get("n_critics", 2)) != 2:
+            raise ValueError(f"target_rule='double_q' needs n_critics=2, got {n_critics}")
     _check_action_noise(model.action_noise, space)
-    if model.n_steps > 1 and model.replay_buffer_class is not None:
-        name = model.replay_buffer_class.__name__
-        warnings.warn(
-            f"n_steps={model.n_steps} is ignored: it applies to the default buffer, not {name}.", stacklevel=4
-        )
+    _check_buffer(model)

@@ -1,10 +1,11 @@
 """TD3X: the model that users hold. It follows SB3's life cycle, and leaves the arithmetic to ``update``."""
 
 import copy
+import inspect
 import io
-import math
 import os
 import pathlib
+import warnings
 from collections.abc import Iterable
 from typing import Any, ClassVar, Self
 
@@ -21,7 +22,7 @@ from stable_baselines3.common.type_aliases import GymEnv, Schedule
 from stable_baselines3.common.utils import configure_logger, update_learning_rate
 from stable_baselines3.common.vec_env import VecEnv
 
-from sb3_td3x import checkpoint, loading
+from sb3_td3x import checkpoint, loading, metrics
 from sb3_td3x.binding import PredictionBinding, TrainingBinding
 from sb3_td3x.files import replacing
 from sb3_td3x.policies import Actor, CnnPolicy, Critics, MlpPolicy, MultiInputPolicy, TD3XPolicy
@@ -29,11 +30,13 @@ from sb3_td3x.replay import access
 from sb3_td3x.rollout.algorithm import RolloutAlgorithm
 from sb3_td3x.rollout.wrappers import copy_env, replay_normalizer
 from sb3_td3x.settings import check_settings, own_copy, scheduled
-from sb3_td3x.update import Losses, Settings, Update
+from sb3_td3x.update import Report, Settings, Update
 
 PathOrFile = str | pathlib.Path | io.BufferedIOBase
+FIXED_RULE = "target_rule cannot be changed to or from 'double_q', which has a second actor."
 NETWORKS = ("actor", "actor_target", "critic", "critic_target")
-REBUILT = ("_training", "_prediction", "_stream", "_tripwire", "_journal", "_logger", "_custom_logger")  # Never copied.
+# What no save or copy takes along.
+REBUILT = ("_training", "_prediction", "_latest", "_stream", "_tripwire", "_journal", "_logger", "_custom_logger")
 
 
 class TD3X(RolloutAlgorithm):
@@ -45,7 +48,7 @@ class TD3X(RolloutAlgorithm):
     :param env: an env, a vector env or a Gymnasium id. Its actions must be a finite floating-point Box.
     :param learning_rate: the optimisers' rate, or a schedule
     :param buffer_size: the number of transitions to keep, over all envs
-    :param learning_starts: the number of transitions to collect before updating. An untrained model draws them at random.
+    :param learning_starts: the number of transitions to collect before updating, at random if the model is untrained
     :param batch_size: the number of transitions in an update
     :param tau: how far each target moves towards its network, from 0 to 1
     :param gamma: the discount
@@ -68,6 +71,7 @@ class TD3X(RolloutAlgorithm):
     :param exploration_noise: the standard deviation of Gaussian noise on the action scaled to [-1, 1], or a schedule
     :param critic_learning_rate: a separate rate or schedule for the critics
     :param engine: "compiled", "autograd", or "auto" for the compiled engine wherever it can serve
+    :param target_rule: "clipped_double_q", or one of the paper's baselines: "double_dqn" or "double_q"
     """
 
     policy_aliases: ClassVar[dict[str, type[BasePolicy]]] = {
@@ -84,6 +88,8 @@ class TD3X(RolloutAlgorithm):
     _prediction: PredictionBinding | None = None
     _saved_generators: dict[str, Any] | None = None  # From a checkpoint, until the run carries on.
     _saved_normalizers: list[Any] | None = None  # From a checkpoint, until there is an env.
+    _two_actors = False
+    _latest: Report | None = None  # From the last update of the actor.
     _custom_logger = False
 
     def __init__(
@@ -117,6 +123,7 @@ class TD3X(RolloutAlgorithm):
         exploration_noise: float | Schedule = 0.1,
         critic_learning_rate: float | Schedule | None = None,
         engine: str = "auto",
+        target_rule: str = "clipped_double_q",
     ) -> None:
         super().__init__(
             policy=policy,
@@ -150,6 +157,7 @@ class TD3X(RolloutAlgorithm):
         self.exploration_noise = exploration_noise
         self.critic_learning_rate = critic_learning_rate
         self.engine = engine
+        self.target_rule = target_rule
         if _init_setup_model:
             self._setup_model()
 
@@ -172,9 +180,12 @@ class TD3X(RolloutAlgorithm):
         if overrides is None and vars(self)["replay_buffer"] is None:
             self.replay_buffer = access.make_buffer(self)
 
-        self.policy = self.policy_class(  # type: ignore[assignment]
-            self.observation_space, self.action_space, self.lr_schedule, **own_copy(self.policy_kwargs)
-        ).to(self.device)
+        options = own_copy(self.policy_kwargs) | ({"two_actors": True} if self.target_rule == "double_q" else {})
+        if overrides is not None and self._two_actors != ("two_actors" in options):
+            raise ValueError(FIXED_RULE)
+        self._two_actors = "two_actors" in options
+        policy: Any = self.policy_class(self.observation_space, self.action_space, self.lr_schedule, **options)
+        self.policy = policy.to(self.device)
         self._create_aliases()
         self._bind_training()
 
@@ -196,7 +207,9 @@ class TD3X(RolloutAlgorithm):
     # Training and prediction
 
     def _bind_training(self) -> TrainingBinding:
-        pairs = ((self.actor, self.actor_target), (self.critic, self.critic_target))
+        pairs = [(self.actor, self.actor_target), (self.critic, self.critic_target)]
+        if self._two_actors:
+            pairs.insert(1, (self.policy.second_actor, self.policy.second_actor_target))
         earlier = self._training
         if earlier is not None and earlier.fits(self.engine, self.policy, pairs):
             return earlier
@@ -220,33 +233,32 @@ class TD3X(RolloutAlgorithm):
         if batch_size < 1:
             raise ValueError(f"batch_size must be at least 1, got {batch_size}")
         access.require_samples(self.replay_buffer)
+        if self._two_actors != (self.target_rule == "double_q"):
+            raise ValueError(FIXED_RULE)
         binding = self._bind_training()
         engine = binding.engine()
         if binding.name == "autograd":  # The compiled engine's modules behave the same in either mode.
             self.policy.set_training_mode(True)
-        self._update_learning_rate([self.actor.optimizer, self.critic.optimizer])
-        settings = Settings(self.tau, self.policy_delay, self.target_policy_noise, self.target_noise_clip)
-        update = Update(engine, settings, self._rng)
-        losses = []
+        self._update_learning_rate(binding.optimizers)
+        noise = (self.target_policy_noise, self.target_noise_clip)
+        update = Update(engine, Settings(self.tau, self.policy_delay, *noise, self.target_rule), self._rng)
+        critic_losses, actor_losses = [], []
         with np.errstate(all="ignore"):  # Divergence gets one clear error below, and no warnings on the way.
             for _ in range(gradient_steps):
-                batch = access.next_batch(self, engine, batch_size, self._rng)
-                losses.append(update.step(batch, self._n_updates + 1))
+                report = update.step(access.next_batch(self, engine, batch_size, self._rng), self._n_updates + 1)
                 self._n_updates += 1
-            self._record(losses)
+                critic_losses.append(report.critic_loss)
+                if report.actor_loss is not None:
+                    actor_losses.append(report.actor_loss)
+                    self._latest = report
+            self.logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
+            metrics.record_loss(self.logger, "critic", critic_losses, self._n_updates)
+            metrics.record_loss(self.logger, "actor", actor_losses, self._n_updates)
 
-    def _record(self, losses: list[Losses]) -> None:
-        logger = self.logger
-        logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
-        for name, values in zip(Losses._fields, zip(*losses, strict=True), strict=False):
-            if taken := [value for value in values if value is not None]:
-                mean = float(sum(taken)) / len(taken)
-                logger.record(f"train/{name}_loss", mean)
-                if not math.isfinite(mean):
-                    raise ValueError(
-                        f"Training has diverged: the {name} loss is {mean} at update {self._n_updates}. "
-                        "Lower the learning rate, or scale the observations and rewards with VecNormalize."
-                    )
+    def dump_logs(self) -> None:
+        if self._latest is not None:
+            metrics.record_diagnostics(self.logger, self._latest)
+        super().dump_logs()
 
     @property
     def learning_rate(self) -> float | Schedule:
@@ -327,23 +339,22 @@ class TD3X(RolloutAlgorithm):
         :param force_reset: False to carry on with the episodes in progress, if the env is where they were left
         :param kwargs: settings to change
         """
-        kwargs = own_copy(kwargs)
-        if "stats_window_size" in kwargs:
-            kwargs["_stats_window_size"] = kwargs.pop("stats_window_size")
-        if isinstance(env, str):
-            env = maybe_make_env(env, verbose=0)
-        # SB3 copies the keyword arguments into the model and calls _setup_model, which thus learns that this is a load.
-        overrides = own_copy(custom_objects or {}) | kwargs
-        return super().load(
-            path,
-            env,
-            device,
-            own_copy(custom_objects),
-            print_system_info,
-            force_reset,
-            _load_overrides=overrides,
-            **kwargs,
-        )
+        changes, custom_objects = own_copy(kwargs), own_copy(custom_objects)
+        if "stats_window_size" in changes:
+            changes["_stats_window_size"] = changes.pop("stats_window_size")
+        # SB3 copies these into the model and calls _setup_model, which thus learns that this is a load.
+        changes["_load_overrides"] = (custom_objects or {}) | changes
+        env = None if env is None else maybe_make_env(env, verbose=0)
+        model = super().load(path, env, device, custom_objects, print_system_info, force_reset, **changes)
+        known = {name for kind in (cls, TD3X) for name in inspect.signature(kind).parameters} | {
+            "num_timesteps",
+            "n_envs",
+        }
+        if unknown := sorted(name for name in kwargs.keys() - known if not name.startswith("_")):
+            warnings.warn(
+                f"load() has set {unknown} as attributes, but they are no settings of {cls.__name__}.", stacklevel=2
+            )
+        return model
 
     def save_replay_buffer(self, path: PathOrFile) -> None:
         """Pickle the buffer. A failed save leaves the old file whole."""
@@ -379,6 +390,8 @@ class TD3X(RolloutAlgorithm):
         model._may_replay = True
         if model.env is not None:
             model._restore_statistics(model.env)
+        else:
+            model._vec_normalize_env = contents.sample_normalizer
         if contents.buffer is not None:
             model.replay_buffer = access.adopt(model, contents.buffer)
         return model
@@ -405,7 +418,8 @@ class TD3X(RolloutAlgorithm):
         return [*super()._excluded_save_params(), *NETWORKS, *REBUILT, *from_checkpoint]
 
     def _get_torch_save_params(self) -> tuple[list[str], list[str]]:
-        return ["policy", "actor.optimizer", "critic.optimizer"], []
+        second = ["policy.second_actor.optimizer"] if self._two_actors else []
+        return ["policy", "actor.optimizer", "critic.optimizer", *second], []
 
     def __getstate__(self) -> dict[str, Any]:
         state = {name: value for name, value in vars(self).items() if name not in REBUILT}

@@ -27,11 +27,19 @@ class Settings(NamedTuple):
     policy_delay: int
     target_policy_noise: float
     target_noise_clip: float
+    target_rule: str = "clipped_double_q"  # One of TARGET_RULES.
 
 
-class Losses(NamedTuple):
-    critic: Array
-    actor: Array | None  # None where the actor's step is delayed.
+class Report(NamedTuple):
+    """What one update saw. The actor's fields are None where its step is delayed."""
+
+    critic_loss: Array
+    values: Array  # Of the replayed actions, with shape (critics, batch).
+    actor_loss: Array | None = None
+    actions: Array | None = None  # The actor's own.
+
+
+TARGET_RULES = ("clipped_double_q", "double_dqn", "double_q")  # Each is a method of Update.
 
 
 class Update:
@@ -39,16 +47,26 @@ class Update:
 
     def __init__(self, engine: Engine, settings: Settings, rng: np.random.Generator) -> None:
         self.engine, self.settings, self.rng = engine, settings, rng
-        self.xp, self.actor, self.critics = engine.xp, engine.actors[0], engine.critics
+        self.xp, self.actors, self.critics = engine.xp, engine.actors, engine.critics
+        self.next_value = getattr(self, settings.target_rule)
 
-    def step(self, batch: Batch, count: int) -> Losses:
+    def step(self, batch: Batch, count: int) -> Report:
         """Make update number ``count``, counting from 1."""
-        critic_loss = self.fit_critics(batch, self.td_target(batch))
+        critic_loss, values = self.fit_critics(batch, self.td_target(batch))
         if count % self.settings.policy_delay != 0:  # Delayed policy updates (section 5.2).
-            return Losses(critic_loss, None)
-        actor_loss = self.improve_actor(batch.observations)
+            return Report(critic_loss, values)
+        results = [self.improve_actor(index, batch.observations) for index in range(len(self.actors))]
         self.move_targets()
-        return Losses(critic_loss, actor_loss)
+        return Report(critic_loss, values, *results[0])
+
+    def td_target(self, batch: Batch) -> Array:
+        """``y = r + gamma * V(s')``, where the target rule estimates V."""
+        return batch.rewards + batch.discounts * (1 - batch.terminated) * self.next_value(batch.next_observations)
+
+    def clipped_double_q(self, observations: Observations) -> Array:
+        """TD3's rule (section 4.2): ``min_i Q'_i(s', a')``, with the target actor's action. With one critic, DDPG's."""
+        actions = self.smooth(self.actors[0].evaluate_target(observations))
+        return self.xp.amin(self.critics.evaluate_target(observations, actions), 0)
 
     def smooth(self, actions: Array) -> Array:
         """Target policy smoothing (section 5.3): ``clip(a + clip(N(0, sigma), -c, c), -1, 1)``."""
@@ -56,26 +74,37 @@ class Update:
         noise = sigma * self.engine.asarray(self.rng.standard_normal(actions.shape, np.float32))
         return (actions + noise.clip(-c, c)).clip(-1, 1)
 
-    def td_target(self, batch: Batch) -> Array:
-        """Clipped double Q-learning (section 4.2): ``y = r + gamma * min_i Q'_i(s', a')``."""
-        next_actions = self.smooth(self.actor.evaluate_target(batch.next_observations))
-        next_values = self.critics.evaluate_target(batch.next_observations, next_actions)
-        return batch.rewards + batch.discounts * (1 - batch.terminated) * self.xp.amin(next_values, 0)
-
-    def fit_critics(self, batch: Batch, targets: Array) -> Array:
-        """Each critic descends ``mean((Q_i(s, a) - y) ** 2)``. Returns the sum of these losses."""
-        errors = self.critics.evaluate(batch.observations, batch.actions) - targets
-        size = errors.shape[1]
+    def fit_critics(self, batch: Batch, targets: Array) -> tuple[Array, Array]:
+        """Each critic descends ``mean((Q_i(s, a) - y) ** 2)``. Returns the sum of these losses, and the values."""
+        values = self.critics.evaluate(batch.observations, batch.actions)
+        errors, size = values - targets, values.shape[1]
         self.critics.descend(errors * (2 / size))
-        return (errors * errors).sum() / size
+        return (errors * errors).sum() / size, values
 
-    def improve_actor(self, observations: Observations) -> Array:
-        """The deterministic policy gradient: the actor descends ``-mean(Q_1(s, actor(s)))``. Returns that loss."""
-        values = self.critics.evaluate_one(0, observations, self.actor.evaluate(observations))
-        self.actor.descend(self.critics.action_gradient(self.xp.full_like(values, -1 / len(values))))
-        return -values.sum() / len(values)
+    def improve_actor(self, index: int, observations: Observations) -> tuple[Array, Array]:
+        """The policy gradient: actor i descends ``-mean(Q_i(s, actor_i(s)))``. Returns that loss, and the actions."""
+        actor = self.actors[index]
+        actions = actor.evaluate(observations)
+        values = self.critics.evaluate_one(index, observations, actions)
+        actor.descend(self.critics.action_gradient(self.xp.full_like(values, -1 / len(values))))
+        return -values.sum() / len(values), actions
 
     def move_targets(self) -> None:
         """``target = tau * network + (1 - tau) * target``, for every network."""
         self.critics.move_target(self.settings.tau)
-        self.actor.move_target(self.settings.tau)
+        for actor in self.actors:
+            actor.move_target(self.settings.tau)
+
+    # The two rules that the paper tries first, and finds wanting (section 4.2).
+
+    def double_dqn(self, observations: Observations) -> Array:
+        """DDQN-AC: ``Q'(s', a')``, with the current actor's action."""
+        actions = self.smooth(self.actors[0].evaluate(observations))
+        return self.xp.amin(self.critics.evaluate_target(observations, actions), 0)
+
+    def double_q(self, observations: Observations) -> Array:
+        """DQ-AC: for critic i, the other target critic's value of actor i's action. The shape is (2, batch)."""
+        values = [
+            self.critics.evaluate_target(observations, self.smooth(one.evaluate(observations))) for one in self.actors
+        ]
+        return self.xp.stack([values[0][1], values[1][0]])

@@ -191,3 +191,18 @@ def python(*arguments, env=None, cwd=ROOT, interpreter=sys.executable):
     process = subprocess.run([interpreter, *map(str, arguments)], env=env, cwd=cwd, capture_output=True, text=True)
     assert process.returncode == 0, process.stdout[-3000:] + process.stderr[-3000:]
     return process
+
+
+def set_layer(network, weight, bias):
+    """Set the first layer, which has one unit."""
+    network[0].load_state_dict({"weight": torch.tensor([weight]), "bias": torch.tensor([bias])})
+
+
+class Draws:
+    """A generator whose normal draws are given."""
+
+    def __init__(self, *values):
+        self.values = values
+
+    def standard_normal(self, shape, dtype):
+        return np.array(self.values, dtype).reshape(shape)

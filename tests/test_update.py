@@ -8,7 +8,7 @@ from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from torch import nn
 
 from sb3_td3x.update import Batch, Settings, Update
-from tests.support import NETWORKS, Ledger, Spaces, assert_train_alike, small, twins, weights
+from tests.support import NETWORKS, Draws, Ledger, Spaces, assert_train_alike, set_layer, small, twins, weights
 
 widths = st.lists(st.integers(1, 150), max_size=3)
 boxes = st.lists(st.integers(1, 9), min_size=1, max_size=2).map(lambda shape: spaces.Box(-5, 5, tuple(shape)))
@@ -54,18 +54,6 @@ def test_all_four_networks_follow_sb3(engine, problem, delay):
     ours, theirs = make_twins(engine, **problem, policy_delay=delay, tau=0.1, gamma=0.9)
     assert_train_alike(ours, theirs, updates=6, size=problem["size"])
     assert ours.engine_name == engine
-
-
-def set_layer(network, weight, bias):
-    network[0].load_state_dict({"weight": torch.tensor([weight]), "bias": torch.tensor([bias])})
-
-
-class Draws:
-    def __init__(self, *values):
-        self.values = values
-
-    def standard_normal(self, shape, dtype):
-        return np.array(self.values, dtype).reshape(shape)
 
 
 def linear_model(engine, env=None, **settings):

@@ -1,6 +1,5 @@
 """What the model does with its replay buffer, whether that is the default one, HER's or the user's own."""
 
-import inspect
 import math
 import warnings
 from typing import Any
@@ -52,12 +51,7 @@ def make_buffer(model: Any, least_size: int = 0) -> Any:
         options["env"] = model.env
     _check_memory(model, size, keep_float64)
     options |= {"device": model.device, "n_envs": model.n_envs, "optimize_memory_usage": model.optimize_memory_usage}
-    arguments = (size, model.observation_space, model.action_space)
-    try:
-        inspect.signature(kind).bind(*arguments, **options)
-    except TypeError as error:
-        raise ValueError(f"replay_buffer_kwargs does not suit {kind.__name__}: {error}") from None
-    return kind(*arguments, **options)
+    return kind(size, model.observation_space, model.action_space, **options)
 
 
 def adopt(model: Any, saved: Any) -> Any:
@@ -125,7 +119,9 @@ def next_batch(model: Any, engine: Engine, batch_size: int, rng: np.random.Gener
     samples = buffer.sample(batch_size, env=normalizer)
     discounts = getattr(samples, "discounts", None)
     return Batch(
-        *map(engine.asarray, (samples.observations, samples.actions, samples.next_observations)),
+        observations=engine.asarray(samples.observations),
+        actions=engine.asarray(samples.actions),
+        next_observations=engine.asarray(samples.next_observations),
         rewards=engine.asarray(samples.rewards).reshape(-1),
         terminated=engine.asarray(samples.dones).reshape(-1),
         discounts=model.gamma if discounts is None else engine.asarray(discounts).reshape(-1),

@@ -128,10 +128,8 @@ class Buffer(ReplayBuffer):
             _put(self.next_observations, row, next_obs)
         self.continues[row] = False
         self.actions[row], self.rewards[row], self.dones[row] = action, reward, done
-        self.timeouts[row] = 0
         for env, info in enumerate(infos):
-            if self.handle_timeout_termination and info.get("TimeLimit.truncated"):
-                self.timeouts[row, env] = 1
+            self.timeouts[row, env] = bool(self.handle_timeout_termination and info.get("TimeLimit.truncated"))
         self.full = self.full or row + 1 == self.buffer_size
         self.pos, self.unbroken = (row + 1) % self.buffer_size, True
 

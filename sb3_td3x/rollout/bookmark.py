@@ -55,7 +55,7 @@ def _digest(base: VecEnv) -> str:
 
 
 def _stamp(base: Any) -> str:
-    """A name for this very object, until it is next stepped or reset: SB3's envs then replace what they last returned."""
+    """A name for this very object, until it is next stepped or reset, when SB3's envs replace their infos."""
     latest = (base.reset_infos, *base.reset_infos, *getattr(base, "buf_infos", ()))
     seen, name = getattr(base, "_td3x_stamp", ((), ""))
     if list(map(id, seen)) != list(map(id, latest)):

@@ -26,9 +26,9 @@ def sample(trial: optuna.Trial, n_actions: int, n_envs: int, additional_args: di
     return convert(trial.params) | her
 
 
-def convert(params: dict[str, Any]) -> dict[str, Any]:
+def convert(sampled_params: dict[str, Any]) -> dict[str, Any]:
     """Constructor arguments from the values that Optuna has stored for a trial."""
-    settings = dict(params)
+    settings = dict(sampled_params)
     settings["gamma"] = 1 - 1 / settings.pop("horizon")
     settings["policy_kwargs"] = {"net_arch": LAYERS[settings.pop("layers")]}
     if her := {key: settings.pop(key) for key in ("n_sampled_goal", "goal_selection_strategy") if key in settings}:

@@ -1,4 +1,4 @@
-"""Holds the kernels to NumPy, with guard values around every buffer. ``test_portability`` reruns it on other layouts."""
+"""Holds the kernels to NumPy, with guard values around every buffer. ``test_portability`` runs it again."""
 
 import numpy as np
 import pytest

@@ -13,7 +13,7 @@ from sb3_td3x.engines.compiled.kernels.records import ADAM_SETTINGS, LAYER, LINE
 from sb3_td3x.engines.compiled.kernels.team import MOST_THREADS, team
 from sb3_td3x.engines.compiled.support import Mlps
 
-ACTIVATIONS = {None: LINEAR, nn.ReLU: RELU, nn.Tanh: TANH}
+ACTIVATIONS: dict[type[nn.Module] | None, int] = {None: LINEAR, nn.ReLU: RELU, nn.Tanh: TANH}
 # Below either of these for each thread, moving the data between cores costs more than another core saves.
 LEAST_PRODUCTS = 600_000
 LEAST_ROWS = 16

@@ -4,9 +4,10 @@ import sys
 from typing import Any, NamedTuple
 
 from llvmlite import ir
-from numba import njit, types
+from numba import extending, njit, types
 from numba.core import cgutils
-from numba.extending import intrinsic
+
+intrinsic: Any = extending.intrinsic  # Its type hints do not know that callers leave out the first argument.
 
 FLOAT = 4  # Bytes.
 CACHE_LINE = 64

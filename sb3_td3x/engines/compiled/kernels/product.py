@@ -36,7 +36,7 @@ from sb3_td3x.engines.compiled.kernels.vectors import (
     transpose_square,
 )
 
-# A tile is at most DEPTH x WIDTH vectors: 26 KiB at most, of a 32 KiB cache. One bit of a word stands for each of its rows.
+# A tile holds up to DEPTH x WIDTH vectors, and leaves some room in a 32 KiB cache. Each row has a bit in a word.
 WIDTH, DEPTH = (8, 48) if LANES == 16 else (13, 64)
 TILE_STRIDE = WIDTH * LANES * FLOAT
 TILE_BYTES = DEPTH * TILE_STRIDE

@@ -9,6 +9,7 @@ import hashlib
 import os
 import threading
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -68,11 +69,9 @@ def _compile() -> Any:
     # Numba's cache notices edits to this file only. It names its files after the function, so the name covers the rest.
     sources = [path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))]
     _enter.__qualname__ = "enter_" + hashlib.sha256(repr((sources, FEATURES, LANES)).encode()).hexdigest()[:16]
-    entry = njit(nogil=True, error_model="numpy", no_cfunc_wrapper=True)(_enter)
-    try:
+    entry: Any = njit(nogil=True, error_model="numpy")(_enter)
+    with suppress(RuntimeError):  # If neither the package's folder nor the user's cache is writable, go without.
         entry.enable_caching()
-    except RuntimeError:  # Neither the package's folder nor the user's cache is writable, so compile in each process.
-        pass
     return entry.compile("boolean(int64, int64, int64, int64)")
 
 

@@ -6,11 +6,12 @@ from typing import Any
 from llvmlite import ir
 from numba import config, types
 from numba.core.codegen import get_host_cpu_features
-from numba.extending import intrinsic, models, register_model
+from numba.extending import models, register_model
 
-from sb3_td3x.engines.compiled.kernels.memory import FLOAT, INT32, INT64, call
+from sb3_td3x.engines.compiled.kernels.memory import FLOAT, INT32, INT64, call, intrinsic
 
-FEATURES: str = get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
+_CHOSEN_FEATURES = vars(config)["CPU_FEATURES"]
+FEATURES: str = get_host_cpu_features() if _CHOSEN_FEATURES is None else _CHOSEN_FEATURES
 NATIVE_LANES = 16 if "+avx512f" in FEATURES else 8 if "+avx" in FEATURES.split(",") else 4
 # LLVM splits vectors that are too wide for the processor, so the variable lets any machine test any layout.
 LANES = int(os.environ.get("SB3_TD3X_LANES", NATIVE_LANES))
@@ -157,7 +158,7 @@ def transpose_square(_: Any, target: Any, target_stride: Any, source: Any, sourc
 
 
 def switch(cases: dict[int, Any]) -> Any:
-    """Make ``function(key, argument)``, which calls the kernel ``cases[key]``. Numba cannot index a table of kernels."""
+    """Make ``function(key, argument)``, which calls the kernel ``cases[key]``. Numba has no table of kernels."""
 
     @intrinsic
     def select(typing: Any, key: Any, argument: Any) -> Any:

@@ -1,0 +1,1 @@
+"""What the command line runs. The library imports nothing from here."""

@@ -1,0 +1,32 @@
+"""The command line."""
+
+import argparse
+from collections.abc import Sequence
+from pathlib import Path
+
+from sb3_td3x.experiments import demo
+from sb3_td3x.experiments.bench import run as bench
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(prog="python -m sb3_td3x")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    command = commands.add_parser("demo", help="train on Pendulum, evaluate, and save the model and a learning curve")
+    command.add_argument("--folder", type=Path, default=Path("runs/demo"), help="for the results (%(default)s)")
+    command.add_argument("--episodes", type=int, default=200, help="of training (%(default)s)")
+    command.add_argument("--seed", type=int, default=0)
+    command.set_defaults(run=demo.run)
+
+    command = commands.add_parser("bench", help="time TD3X against SB3 and SBX, in about half an hour")
+    command.add_argument("--only", nargs="+", choices=bench.SECTIONS, help="print these sections, and write nothing")
+    command.add_argument("--page", type=Path, default=Path("docs/performance.md"), help="to update (%(default)s)")
+    command.add_argument("--resume", action="store_true", help="keep the sections that an interrupted run finished")
+    command.add_argument("--rounds", type=int, default=5, help="timings of each library in a row (%(default)s)")
+    command.set_defaults(run=bench.run)
+
+    options = vars(parser.parse_args(arguments))
+    for count in options.keys() & {"episodes", "rounds"}:
+        if options[count] < 1:
+            parser.error(f"--{count} must be at least 1, got {options[count]}")
+    options.pop("run")(**options)

@@ -1,0 +1,40 @@
+"""The methods of the TD3 paper, as constructor arguments."""
+
+from typing import Any
+
+from sb3_td3x.settings import own_copy
+
+LAYERS = {"net_arch": [400, 300]}
+PAPER = {
+    "learning_rate": 1e-3,
+    "buffer_size": 1_000_000,
+    "learning_starts": 10_000,
+    "batch_size": 100,
+    "tau": 0.005,
+    "gamma": 0.99,
+    "policy_delay": 2,
+    "target_policy_noise": 0.2,
+    "target_noise_clip": 0.5,
+    "exploration_noise": 0.1,
+    "policy_kwargs": LAYERS,
+}
+NO_DELAY = {"policy_delay": 1}
+NO_SMOOTHING = {"target_policy_noise": 0.0}
+ONE_CRITIC = {"policy_kwargs": LAYERS | {"n_critics": 1}}
+
+CHANGES: dict[str, dict[str, Any]] = {
+    "paper": {},
+    "ddpg": {**NO_DELAY, **NO_SMOOTHING, **ONE_CRITIC},
+    "no_delay": NO_DELAY,
+    "no_smoothing": NO_SMOOTHING,
+    "no_clipped_double_q": ONE_CRITIC,
+    "ddqn_ac": {**ONE_CRITIC, "target_rule": "double_dqn"},
+    "dq_ac": {"target_rule": "double_q"},
+}
+
+
+def preset(name: str) -> dict[str, Any]:
+    """A new dict of arguments, for ``TD3X("MlpPolicy", env, **preset("paper"))``."""
+    if name not in CHANGES:
+        raise ValueError(f"preset must be one of {tuple(CHANGES)}, got {name!r}")
+    return own_copy(PAPER | CHANGES[name])

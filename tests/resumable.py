@@ -1,0 +1,35 @@
+"""A training script as a cluster job would have it. It prints the timestep at its start and after each step."""
+
+import sys
+from pathlib import Path
+
+from stable_baselines3.common.callbacks import ConvertCallback
+from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.vec_env import VecNormalize
+
+from sb3_td3x import TD3X, ResumeCallback
+from tests.support import small
+
+
+def make_env():
+    return VecNormalize(make_vec_env("Pendulum-v1"))
+
+
+def build():
+    return small(make_env(), n_steps=3)
+
+
+def run(path, steps, save_freq):
+    model = TD3X.load_checkpoint(path, env=make_env()) if path.exists() else build()
+
+    def report(*_):
+        print(model.num_timesteps, flush=True)
+        return True
+
+    report()
+    callbacks = [ResumeCallback(path, save_freq), ConvertCallback(report)]
+    model.learn(steps - model.num_timesteps, callbacks, reset_num_timesteps=False)
+
+
+if __name__ == "__main__":
+    run(Path(sys.argv[1]), *map(int, sys.argv[2:]))

@@ -1,0 +1,93 @@
+import io
+
+import numpy as np
+import pytest
+import torch
+import yaml
+
+from sb3_td3x import TD3X, preset
+from sb3_td3x.presets import CHANGES
+from tests.support import ROOT, Draws, Ledger, same_weights, set_layer, small, weights
+
+
+def linear(name, engine):
+    """Actors: 0.2 and, where there is a second, -0.4. Their targets: 0.6. Target critics: 10 + 4a and 13 - 4a."""
+    settings = preset(name)
+    settings["policy_kwargs"]["net_arch"] = []
+    model = small(Ledger(), **settings | {"buffer_size": 10, "gamma": 0.5, "engine": engine}).learn(1)
+    for key, action in {"actor": 0.2, "second_actor": -0.4, "actor_target": 0.6, "second_actor_target": 0.6}.items():
+        if hasattr(model.policy, key):
+            set_layer(getattr(model.policy, key).mu, [0.0, 0, 0], float(np.arctanh(action)))
+    for network, slope, offset in zip(model.critic_target.q_networks, (4.0, -4.0), (10.0, 13.0), strict=False):
+        set_layer(network, [0, 0, 0, slope], offset)
+    model._rng = Draws(1.0)  # Smoothing adds 0.2.
+    model._rng.random = np.zeros
+    return model
+
+
+NEXT_VALUES = {
+    "paper": [9.8, 9.8],  # min(10 + 4a, 13 - 4a) at a = 0.8
+    "no_delay": [9.8, 9.8],
+    "no_smoothing": [10.6, 10.6],  # The same at 0.6
+    "no_clipped_double_q": [13.2],  # 10 + 4a at 0.8
+    "ddpg": [12.4],  # The same at 0.6
+    "ddqn_ac": [11.6],  # The same at 0.4
+    "dq_ac": [11.4, 9.2],  # 13 - 4a at 0.4, and 10 + 4a at -0.2
+}
+
+
+@pytest.mark.parametrize("name", CHANGES)
+def test_target_worked_by_hand(name, engine):
+    model = linear(name, engine)
+    for network in model.critic.q_networks:
+        set_layer(network, [0.0, 0, 0, 0], 0.0)
+    model.train(1, 1)
+    # From a value of 0 the bias's gradient is -2y, and Adam's first average is a tenth of that. The reward is 1.125.
+    targets = [-5 * model.critic.optimizer.state[net[0].bias]["exp_avg"].item() for net in model.critic.q_networks]
+    assert targets == pytest.approx([1.125 + 0.5 * value for value in NEXT_VALUES[name]], rel=1e-5)
+    assert bool(model.logger.name_to_value.get("train/actor_loss")) == (name in ("ddpg", "no_delay"))
+
+
+def test_each_of_two_actors_ascends_its_own_critic(engine):
+    model = linear("dq_ac", engine)
+    for network, slope in zip(model.critic.q_networks, (1.0, -1.0), strict=True):
+        set_layer(network, [0, 0, 0, slope], 0.0)
+    actors = (model.actor, model.policy.second_actor)
+    before = [actor.mu[0].bias.item() for actor in actors]
+    model.train(2, 1)
+    assert [actor.mu[0].bias.item() - start for actor, start in zip(actors, before, strict=True)] == pytest.approx(
+        [1e-3, -1e-3], rel=1e-3
+    )
+
+
+def test_second_actor_survives_a_checkpoint(tmp_path):
+    whole = small(target_rule="double_q").learn(30)
+    small(target_rule="double_q").learn(20).save_checkpoint(tmp_path / "run")
+    resumed = TD3X.load_checkpoint(tmp_path / "run", env="Pendulum-v1").learn(10, reset_num_timesteps=False)
+    assert same_weights(resumed, whole)
+    assert not torch.equal(weights(resumed.actor), weights(resumed.policy.second_actor))
+
+
+def test_rules_that_do_not_fit_the_networks_are_refused():
+    with pytest.raises(ValueError, match="n_critics=2"):
+        small(target_rule="double_q", policy_kwargs={"n_critics": 3})
+    model, file = small().learn(12), io.BytesIO()
+    model.save(file)
+    with pytest.raises(ValueError, match="target_rule"):
+        TD3X.load(file, target_rule="double_q")
+    model.target_rule = "double_q"
+    with pytest.raises(ValueError, match="target_rule"):
+        model.train(1)
+
+
+def test_presets_are_fresh_and_unknown_names_are_refused():
+    preset("paper")["policy_kwargs"]["net_arch"].clear()
+    assert preset("paper")["policy_kwargs"] == {"net_arch": [400, 300]}
+    with pytest.raises(ValueError, match=r"'ddpg'.*got 'td4'"):
+        preset("td4")
+
+
+def test_zoo_file_differs_from_the_preset_in_the_warm_up_alone():
+    for task, entry in yaml.safe_load((ROOT / "hyperparams/td3x_paper.yml").read_text()).items():
+        own = {"learning_starts": 1000 if task == "default" else 10_000, "policy": "MlpPolicy", "n_timesteps": 10**6}
+        assert entry == preset("paper") | own

@@ -1,0 +1,65 @@
+import gymnasium as gym
+import numpy as np
+import pytest
+from stable_baselines3.common.vec_env import VecNormalize
+
+from sb3_td3x import ValueBiasCallback
+from tests.support import Ledger, same_weights, set_layer, small, vector
+
+
+class Steady(Ledger):
+    """Pays 2 at every step, so with gamma = 0.9 every state of an endless episode is worth 20."""
+
+    def reward(self):
+        return 2.0
+
+
+def measure(make_env, gamma=0.9, make_test_env=None):
+    """The critic says 25 + the step count."""
+    model = small(make_env(), gamma=gamma, policy_kwargs={"net_arch": []}, gradient_steps=0)
+    set_layer(model.critic.qf0, [0.0, 0, 1, 0], 25.0)
+    callback = ValueBiasCallback((make_test_env or make_env)(), eval_freq=6, n_episodes=2)
+    model.learn(12, callback)
+    assert list(callback.history) == [6, 12]
+    return model, callback.history[12]
+
+
+def test_time_limit_does_not_shrink_the_true_value():
+    _, values = measure(lambda: gym.wrappers.TimeLimit(Steady(length=10**9), 5))
+    assert values == (27, pytest.approx(20, rel=1e-3))
+
+
+def test_termination_ends_the_return():
+    _, values = measure(lambda: Steady(length=2, terminates=True))
+    assert values == (25.5, pytest.approx((3.8 + 2) / 2))
+
+
+def test_env_that_truncates_itself_counts_only_states_with_a_whole_future():
+    _, values = measure(lambda: Steady(length=70))  # 66 steps bring the discount to a thousandth.
+    assert values == (27, pytest.approx(20, rel=1e-3))
+    with pytest.raises(ValueError, match="after 30 steps"):
+        measure(lambda: Steady(length=30))
+    with pytest.raises(ValueError, match="gamma=1"):
+        measure(Steady, gamma=1)
+
+
+def test_true_value_is_in_the_critics_units():
+    def normalized(**options):
+        return VecNormalize(vector(gym.wrappers.TimeLimit(Steady(length=10**9), 5)), **options)
+
+    model, values = measure(normalized, make_test_env=lambda: normalized(training=False, norm_reward=False))
+    assert values.true == pytest.approx(20 / np.sqrt(model.env.ret_rms.var), rel=1e-3)
+
+
+def test_measuring_does_not_change_the_run():
+    assert same_weights(small(gamma=0.5).learn(30, ValueBiasCallback("Pendulum-v1", 10, 1)), small(gamma=0.5).learn(30))
+
+
+def test_diagnostics_describe_the_batch(engine):
+    model = small(Ledger(), policy_kwargs={"net_arch": []}, learning_rate=0.0, engine=engine)
+    set_layer(model.actor.mu, [0.0, 0, 0], 5.0)
+    set_layer(model.critic.qf0, [0.0, 0, 0, 0], 3.0)
+    set_layer(model.critic.qf1, [0.0, 0, 0, 0], 7.0)
+    model.learn(12).logger.dump = lambda step: None
+    model.dump_logs()
+    assert [model.logger.name_to_value[f"train/{key}"] for key in ("q_mean", "q_gap", "saturated_actions")] == [5, 4, 1]

@@ -1,0 +1,130 @@
+"""rl-zoo3's stock commands, from a built wheel in an environment of its own, outside the checkout."""
+
+import os
+import site
+import sysconfig
+import venv
+from pathlib import Path
+
+import gymnasium as gym
+import optuna
+import pytest
+import yaml
+
+from sb3_td3x import TD3X, zoo
+from tests.support import ROOT, python
+
+TASK = ("--algo", "td3x", "--env", "Pendulum-v1")
+QUICK = ("-params", "learning_starts:50", "policy_kwargs:dict(net_arch=[16])", "batch_size:16")
+
+
+class Install:
+    def __init__(self, folder):
+        self.folder, self.interpreter = folder, folder / "venv/bin/python"
+        venv.create(folder / "venv", symlinks=True)
+        python("-m", "build", "--no-isolation", "--outdir", folder)  # The wheel is built from the source archive.
+        self.pip("install", "--no-deps", "--no-index", *folder.glob("*.whl"))
+        # The dependencies are borrowed. Python reads no .pth files in a folder that is added this way.
+        self.packages = Path(sysconfig.get_path("purelib", vars={"base": folder / "venv"}))
+        (self.packages / "borrowed.pth").write_text("\n".join(site.getsitepackages()))
+
+    def pip(self, *arguments):
+        python("-m", "pip", "--python", self.interpreter, *arguments, cwd=self.folder)
+
+    def run(self, *arguments, cwd=None, **variables):
+        env = {key: value for key, value in os.environ.items() if key != "PYTHONPATH"} | variables
+        env |= {"MPLBACKEND": "Agg", "SDL_VIDEODRIVER": "dummy", "OMP_NUM_THREADS": "1"}
+        return python(*arguments, interpreter=self.interpreter, cwd=cwd or self.folder, env=env)
+
+
+@pytest.fixture(scope="module")
+def install(tmp_path_factory):
+    return Install(tmp_path_factory.mktemp("install"))
+
+
+def test_train_continue_enjoy_record_and_plot(install):
+    assert str(install.packages) in install.run("-c", "import sb3_td3x; print(sb3_td3x.__file__)").stdout
+    options = ("-n", 450, "--eval-freq", 200, "--eval-episodes", 1, "--save-replay-buffer")
+    output = install.run("-m", "rl_zoo3.train", *TASK, *options, *QUICK, "normalize:True").stdout
+    assert str(install.packages / "sb3_td3x/hyperparams/td3x.yml") in output
+    assert "Using the compiled engine" in output
+
+    first = install.folder / "logs/td3x/Pendulum-v1_1/Pendulum-v1.zip"
+    install.run("-m", "rl_zoo3.train", *TASK, *options, *QUICK, "normalize:True", "-i", first)
+    assert TD3X.load(install.folder / "logs/td3x/Pendulum-v1_2/Pendulum-v1.zip")._n_updates == 400 + 450
+
+    assert "Mean reward" in install.run("-m", "rl_zoo3.enjoy", *TASK, "-f", "logs", "--no-render", "-n", 200).stdout
+    install.run("-m", "rl_zoo3.record_video", *TASK, "-f", "logs", "--no-render", "-n", 5, "-o", "videos")
+    assert next((install.folder / "videos").glob("*.mp4")).stat().st_size > 1000
+
+    runs = ("-a", "td3x", "-e", "Pendulum", "-f", "logs")
+    install.run("-m", "rl_zoo3.cli", "plot_train", *runs, "-w", 1)
+    assert "TD3X" in install.run("-m", "rl_zoo3.cli", "all_plots", *runs, "--no-display", "-o", "scores").stdout
+    install.run("-m", "rl_zoo3.cli", "plot_from_file", "-i", "scores.pkl", "-o", "scores.png", "--format", "png")
+    assert (install.folder / "scores.png").exists()
+
+
+def test_own_settings_file_with_schedules(install, tmp_path):
+    text = "Pendulum-v1: {policy: MlpPolicy, n_timesteps: 110, exploration_noise: lin_0.4, critic_learning_rate: 2e-3}"
+    (tmp_path / "mine.yml").write_text(text)
+    install.run("-m", "rl_zoo3.train", *TASK, "--conf-file", "mine.yml", cwd=tmp_path)
+    model = TD3X.load(tmp_path / "logs/td3x/Pendulum-v1_1/Pendulum-v1.zip")
+    assert (model.exploration_noise(0.5), model.critic_learning_rate, model._n_updates) == (0.2, 2e-3, 10)
+
+
+def test_tuning_in_threads_and_training_from_a_trial(install, tmp_path):
+    study = ("--storage", "study.log", "--study-name", "study", "-n", 80, "--eval-episodes", 1)
+    tuning = ("-optimize", "--n-trials", 2, "--n-jobs", 2, "--no-optim-plots")
+    assert (
+        "finished trials:  2" in install.run("-m", "rl_zoo3.train", *TASK, *study, *tuning, *QUICK, cwd=tmp_path).stdout
+    )
+    install.run("-m", "rl_zoo3.train", *TASK, *study, "--trial-id", 1, cwd=tmp_path)
+    storage = optuna.storages.JournalStorage(optuna.storages.journal.JournalFileBackend(str(tmp_path / "study.log")))
+    trial = optuna.load_study(study_name="study", storage=storage).trials[1]
+    model = TD3X.load(next(tmp_path.glob("logs/td3x/*/Pendulum-v1.zip")))
+    assert (model.tau, model.gamma) == (trial.params["tau"], 1 - 1 / trial.params["horizon"])
+
+
+def test_start_up_imports_nothing_and_the_switch_turns_registration_off(install):
+    install.run("-c", "import sys; assert '_sb3_td3x_startup' in sys.modules and 'sb3_td3x' not in sys.modules")
+    code = "import rl_zoo3, sb3_td3x; print('td3x' in rl_zoo3.ALGOS); sb3_td3x.zoo.register(); print(*rl_zoo3.ALGOS)"
+    before, *_, after = install.run("-c", code, SB3_TD3X_NO_ZOO="1").stdout.split()
+    assert (before, after) == ("False", "td3x")
+
+
+def test_failed_registration_says_so_once_and_spares_other_algorithms(install, tmp_path):
+    (tmp_path / "sb3_td3x.py").write_text("raise RuntimeError('broken')")  # It shadows the package.
+    result = install.run("-m", "rl_zoo3.train", "--algo", "td3", "--env", "Pendulum-v1", "-n", 5, cwd=tmp_path)
+    assert result.stderr.count("could not register") == 1
+    assert (tmp_path / "logs/td3/Pendulum-v1_1/Pendulum-v1.zip").exists()
+
+
+def test_uninstalling_leaves_no_hook(tmp_path):
+    install = Install(tmp_path)
+    assert list(install.packages.glob("*td3x*.pth"))
+    install.pip("uninstall", "--yes", "sb3-td3x")
+    assert not list(install.packages.rglob("*td3x*"))
+
+
+SETTINGS = yaml.safe_load((ROOT / "hyperparams/td3x.yml").read_text())
+
+
+def test_settings_cover_every_mujoco_task():
+    tasks = {
+        name for name, spec in gym.registry.items() if "mujoco" in str(spec.entry_point) and spec.version in (4, 5)
+    }
+    assert SETTINGS.keys() > tasks | {"default"}
+    assert SETTINGS.keys() - {"default"} <= gym.registry.keys()
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize("task", sorted(SETTINGS.keys() - {"default", "Pusher-v4"}))  # Pusher-v4 needs MuJoCo 2.
+def test_each_entry_builds_a_compiled_model(task, tmp_path):
+    from argparse import Namespace
+
+    from rl_zoo3.exp_manager import ExperimentManager
+
+    zoo.register()
+    model, _ = ExperimentManager(Namespace(), "td3x", task, str(tmp_path), eval_freq=0, verbose=0).setup_experiment()
+    assert model.learn(3).engine_name == "compiled"
+    model.env.close()
