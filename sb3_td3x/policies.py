@@ -43,9 +43,6 @@ class _SquashedPolicy(BasePolicy):
         action = self._centre + self._radius * scaled_action
         return np.asarray(np.minimum(np.maximum(action, self._low), self._high), self.action_space.dtype)
 
-    def _predict(self, observation: PyTorchObs, deterministic: bool = False) -> Tensor:
-        return self(observation)
-
 
 class Actor(_SquashedPolicy):
     """The policy network: features, an MLP and tanh.
@@ -75,6 +72,9 @@ class Actor(_SquashedPolicy):
 
     def forward(self, obs: PyTorchObs) -> Tensor:
         return self.mu(self.extract_features(obs, self.features_extractor))
+
+    def _predict(self, observation: PyTorchObs, deterministic: bool = False) -> Tensor:
+        return self(observation)
 
     def _get_constructor_parameters(self) -> dict[str, Any]:
         own = ("net_arch", "features_extractor", "features_dim", "activation_fn")
@@ -207,6 +207,9 @@ class TD3XPolicy(_SquashedPolicy):
 
     def forward(self, observation: PyTorchObs, deterministic: bool = False) -> Tensor:
         """The actor's action, in [-1, 1]. It is always deterministic."""
+        return self._predict(observation, deterministic)
+
+    def _predict(self, observation: PyTorchObs, deterministic: bool = False) -> Tensor:
         return self.actor(observation)
 
     def set_training_mode(self, mode: bool) -> None:

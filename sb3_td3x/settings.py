@@ -13,6 +13,7 @@ from stable_baselines3.common.noise import NormalActionNoise, OrnsteinUhlenbeckA
 from stable_baselines3.common.type_aliases import TrainFreq, TrainFrequencyUnit
 
 from sb3_td3x.binding import ENGINES
+from sb3_td3x.policies import TD3XPolicy
 from sb3_td3x.update import TARGET_RULES
 
 LEAST_COUNTS = {
@@ -92,6 +93,8 @@ def _check_buffer(model: Any) -> None:
 
 def _check_policy_kwargs(kwargs: dict[str, Any], policy_class: type) -> None:
     _check_arguments("policy_kwargs", kwargs, policy_class)
+    if not issubclass(policy_class, TD3XPolicy):  # It may read these arguments in its own way.
+        return
     whole_number("n_critics", kwargs.get("n_critics", 2), 1)
     net_arch = kwargs.get("net_arch") or []
     for widths in (net_arch.get("pi"), net_arch.get("qf")) if isinstance(net_arch, dict) else (net_arch,):

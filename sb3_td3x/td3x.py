@@ -325,7 +325,7 @@ class TD3X(RolloutAlgorithm):
     def load(
         cls,
         path: PathOrFile,
-        env: GymEnv | None = None,
+        env: GymEnv | str | None = None,
         device: torch.device | str = "auto",
         custom_objects: dict[str, Any] | None = None,
         print_system_info: bool = False,
@@ -377,7 +377,11 @@ class TD3X(RolloutAlgorithm):
 
     @classmethod
     def load_checkpoint(
-        cls, path: str | os.PathLike[str], env: GymEnv | None = None, device: torch.device | str = "auto", **kwargs: Any
+        cls,
+        path: str | os.PathLike[str],
+        env: GymEnv | str | None = None,
+        device: torch.device | str = "auto",
+        **kwargs: Any,
     ) -> Self:
         """Restore a run, to carry on with ``learn(steps_left, reset_num_timesteps=False)``. Open only trusted files.
 

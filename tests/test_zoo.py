@@ -44,7 +44,7 @@ def install(tmp_path_factory):
 
 def test_train_continue_enjoy_record_and_plot(install):
     assert str(install.packages) in install.run("-c", "import sb3_td3x; print(sb3_td3x.__file__)").stdout
-    options = ("-n", 450, "--eval-freq", 200, "--eval-episodes", 1, "--save-replay-buffer")
+    options = ("-n", 450, "--eval-freq", 200, "--eval-episodes", 2, "--save-replay-buffer")
     output = install.run("-m", "rl_zoo3.train", *TASK, *options, *QUICK, "normalize:True").stdout
     assert str(install.packages / "sb3_td3x/hyperparams/td3x.yml") in output
     assert "Using the compiled engine" in output

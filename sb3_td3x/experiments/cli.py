@@ -3,9 +3,20 @@
 import argparse
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
+
+import torch
 
 from sb3_td3x.experiments import demo
 from sb3_td3x.experiments.bench import run as bench
+
+
+def _study(**options: Any) -> None:
+    try:
+        from sb3_td3x.experiments.study.run import run
+    except ModuleNotFoundError as error:
+        raise SystemExit(f"Studies need {error.name}: run pip install '.[study]' in the sb3-td3x folder.") from None
+    run(**options)
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -18,15 +29,25 @@ def main(arguments: Sequence[str] | None = None) -> None:
     command.add_argument("--seed", type=int, default=0)
     command.set_defaults(run=demo.run)
 
-    command = commands.add_parser("bench", help="time TD3X against SB3 and SBX, in about half an hour")
+    command = commands.add_parser("bench", help="time TD3X against SB3 and SBX, in about 45 minutes")
     command.add_argument("--only", nargs="+", choices=bench.SECTIONS, help="print these sections, and write nothing")
     command.add_argument("--page", type=Path, default=Path("docs/performance.md"), help="to update (%(default)s)")
     command.add_argument("--resume", action="store_true", help="keep the sections that an interrupted run finished")
     command.add_argument("--rounds", type=int, default=5, help="timings of each library in a row (%(default)s)")
     command.set_defaults(run=bench.run)
 
+    command = commands.add_parser("study", help="run variants x tasks x seeds, on this machine or on a Dask cluster")
+    command.add_argument("file", type=Path, help="the study, in YAML")
+    command.add_argument("--output", type=Path, help="the folder for the results (the file's own)")
+    command.add_argument("--scheduler", metavar="ADDRESS", help="a Dask scheduler, in place of local workers")
+    command.add_argument("--workers", type=int, default=torch.get_num_threads(), help="local ones (%(default)s)")
+    command.add_argument(
+        "--checkpoints", type=Path, default=Path("runs/checkpoints"), help="a folder on each worker (%(default)s)"
+    )
+    command.set_defaults(run=_study)
+
     options = vars(parser.parse_args(arguments))
-    for count in options.keys() & {"episodes", "rounds"}:
+    for count in options.keys() & {"episodes", "rounds", "workers"}:
         if options[count] < 1:
             parser.error(f"--{count} must be at least 1, got {options[count]}")
     options.pop("run")(**options)

@@ -54,10 +54,18 @@ def _digest(base: VecEnv) -> str:
     return hashlib.sha256(repr(state).encode()).hexdigest()
 
 
+def _reset_infos(base: VecEnv) -> Any:
+    return vars(base).get("reset_infos") or (None,)  # Adapters for other libraries' envs may have none.
+
+
+def _generator_state(generator: Any) -> Any:
+    return generator.bit_generator.state if isinstance(generator, np.random.Generator) else None
+
+
 def _stamp(base: Any) -> str:
     """A name for this very object, until it is next stepped or reset, when SB3's envs replace their infos."""
-    latest = (base.reset_infos, *base.reset_infos, *getattr(base, "buf_infos", ()))
-    seen, name = getattr(base, "_td3x_stamp", ((), ""))
+    latest = (_reset_infos(base), *_reset_infos(base), *vars(base).get("buf_infos", ()))
+    seen, name = vars(base).get("_td3x_stamp", ((), ""))
     if list(map(id, seen)) != list(map(id, latest)):
         name = uuid.uuid4().hex
         base._td3x_stamp = (latest, name)
@@ -67,7 +75,7 @@ def _stamp(base: Any) -> str:
 def _generator_states(base: VecEnv, envs: list[int]) -> list[Any]:
     if not isinstance(base, DummyVecEnv | SubprocVecEnv):
         return [None] * len(envs)
-    return [generator.bit_generator.state for generator in base.get_attr("np_random", envs)]
+    return [_generator_state(generator) for generator in base.get_attr("np_random", envs)]
 
 
 class Episode(NamedTuple):
@@ -88,7 +96,7 @@ class Journal:
         self.actions: deque[np.ndarray] = deque(maxlen=LONGEST_REPLAY)
         self.steps = 0
         states = _generator_states(base, list(range(env.num_envs)))
-        for index, seed in enumerate(getattr(base, "_seeds", ())):  # The coming reset will use these.
+        for index, seed in enumerate(vars(base).get("_seeds", ())):  # The coming reset will use these.
             states[index] = states[index] if seed is None else seeding.np_random(seed)[0].bit_generator.state
         self.episodes = [Episode(None, state, None, 0) for state in states]
 
@@ -166,7 +174,7 @@ def _read(owner: Any, names: tuple[str, ...]) -> dict[str, Any]:
 
 
 class Tripwire:
-    """Notices, for a fraction of a microsecond a step, that a callback has run episodes in the training env."""
+    """Notices, at little cost, that a callback has run episodes in the training env."""
 
     def __init__(self, env: VecEnv) -> None:
         self.base = layers(env)[-1]
@@ -178,8 +186,9 @@ class Tripwire:
         # A reset through the vector env replaces these infos. One that goes round it shows in the time limit's count
         # or, if that was 0 already, in the generator.
         steps = self.limit._elapsed_steps if self.limit else None
-        state = self.limit.np_random.bit_generator.state if self.limit and steps == 0 else None
-        return self.base.reset_infos, self.base.reset_infos[0], steps, state
+        state = _generator_state(self.limit.np_random) if self.limit and steps == 0 else None
+        infos = _reset_infos(self.base)
+        return infos, infos[0], steps, state
 
     def arm(self) -> None:
         self.seen = self._look()

@@ -51,7 +51,9 @@ class Stream:
 
     def _hear_raw(self, observations: Any, *outcome: Any) -> None:
         self._raw_finals = self._check(observations, *outcome)  # Before a NaN can reach the running statistics.
-        self._raw_observations, self._raw_rewards = observations, outcome[0] if outcome else None
+        if self.normalizer is not None:
+            self._raw_observations = each(np.array, observations)
+            self._raw_rewards = np.array(outcome[0]) if outcome else None
 
     def _check(self, observations: Any, *outcome: Any) -> dict[int, Any]:
         for key, part in parts(observations).items():
@@ -85,17 +87,19 @@ class Stream:
             for tap in self._taps:
                 tap.remove()
 
+    # Observations are copied, because some envs and VecFrameStack write over the arrays that they have returned.
+
     def reset(self, timestep: int) -> Any:
         self.timestep = timestep
         observations = self._tapped(self.env.reset)
         (self._check if self._taps else self._hear_base)(observations)
-        return observations
+        return each(np.array, observations)
 
     def step(self, actions: np.ndarray, timestep: int) -> Any:
         self.timestep = timestep
-        result = self._tapped(self.env.step, actions)
-        (self._check if self._taps else self._hear_base)(*result)
-        return result
+        observations, *outcome = self._tapped(self.env.step, actions)
+        (self._check if self._taps else self._hear_base)(observations, *outcome)
+        return each(np.array, observations), *outcome
 
     def _unnormalized(self, seen: Any, raw: Any) -> Any:
         if not (isinstance(self.normalizer, VecNormalize) and self.normalizer.norm_obs):
@@ -103,8 +107,8 @@ class Stream:
         return seen | {key: raw[key] for key in self.normalizer.norm_obs_keys or ()} if isinstance(seen, dict) else raw
 
     def stored_observations(self, seen: Any) -> Any:
-        """The latest observations, for the buffer. They are copied, since some envs reuse their arrays."""
-        return each(np.array, self._unnormalized(seen, self._raw_observations))
+        """The latest observations, for the buffer."""
+        return self._unnormalized(seen, self._raw_observations)
 
     def stored_outcome(self, observations: Any, rewards: np.ndarray, dones: np.ndarray, infos: Any) -> tuple[Any, Any]:
         """The latest step's next observations and rewards, for the buffer.

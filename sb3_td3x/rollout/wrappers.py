@@ -61,9 +61,9 @@ class Tap:
 
 
 def layers(env: VecEnv) -> list[Any]:
-    """The wrappers from the outside in, and last the env that they wrap."""
+    """The wrappers from the outside in, and last the innermost env that has SB3's interface."""
     found: list[Any] = [env]
-    while isinstance(found[-1], VecEnvWrapper):
+    while isinstance(found[-1], VecEnvWrapper) and isinstance(found[-1].venv, VecEnv | Tap):
         if isinstance(found[-1].venv, Tap):  # Ctrl-C can strike while a tap is being removed.
             found[-1].venv.remove()
         found.append(found[-1].venv)

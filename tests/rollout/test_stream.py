@@ -153,3 +153,42 @@ def test_non_finite_first_observation_is_refused():
     env.reset = lambda **_: (np.full(100, np.nan, np.float32), {})
     with pytest.raises(ValueError, match=r"Env 0 returned nan as its observation at index \[0\] at step 0"):
         small(env).learn(5)
+
+
+def test_callback_that_resets_a_frame_stack_does_not_spoil_the_step():
+    env = Ledger()
+    model = small(VecFrameStack(vector(env), 2)).learn(3, At(3, lambda model: model.env.reset()))
+    assert model.replay_buffer.next_observations[2, 0].tolist() == [0, 1, 2, 0, 1, 3]
+
+
+def test_env_with_an_old_style_generator_trains():
+    class Old(Ledger):
+        def reset(self, **_):
+            self.np_random = np.random.RandomState(0)
+            return super().reset()
+
+    env = Old()
+    assert_same_rows(stored(small(gym.wrappers.TimeLimit(env, 5)).learn(14)), returns(env.served))
+
+
+def test_adapter_around_another_librarys_vector_env_trains():
+    class Adapter(VecEnvWrapper):
+        def __init__(self, venv):
+            self.venv, self.num_envs, self.render_mode = venv, 1, None
+            self.observation_space, self.action_space = venv.single_observation_space, venv.single_action_space
+
+        def reset(self):
+            return self.venv.reset()[0]
+
+        def step(self, actions):
+            observations, rewards, terminated, truncated, _ = self.venv.step(actions)
+            return observations, rewards, terminated | truncated, [{}]
+
+        step_wait = None
+
+    env = Ledger(length=99)
+    model = (
+        small(Adapter(gym.vector.SyncVectorEnv([lambda: env])), seed=None).learn(7).learn(7, reset_num_timesteps=False)
+    )
+    assert env.episode == 1
+    assert_same_rows(stored(model), returns(env.served))

@@ -47,14 +47,14 @@ def shares(model: Any, steps: int) -> dict[str, float]:
 @njit
 def _multiply_add(address: int, repeats: int) -> None:
     """Twelve independent vector multiply-adds in each turn, with nothing to wait for."""
-    stride = 3 * LANES * FLOAT
-    block = load_block(4, 3, address, stride, 4)
+    block = load_block(12, 1, address, LANES * FLOAT, 12)
     for _ in range(repeats):
-        block = add_outer(block, address, address, stride, 4)
-    store_block(block, np.float32(0), address, stride, 4)
+        block = add_outer(block, address, address, 0, 12)  # One factor for all rows, so that no register spills.
+    store_block(block, np.float32(0), address, LANES * FLOAT, 12)
 
 
-def _peak_flops() -> float:
+def peak_flops() -> float:
+    """The most float32 operations that one core does in a second."""
     memory, repeats = np.zeros(12 * LANES, np.float32), 5_000_000
     best = min(seconds(lambda: _multiply_add(memory.ctypes.data, repeats)) for _ in range(20))
     return 2 * memory.size * repeats / best
@@ -75,7 +75,7 @@ def _products(network: nn.Sequential, inputs: torch.Tensor, skip_zeros: bool) ->
 
 @torch.no_grad()
 def arithmetic(model: Any, steps: int) -> dict[str, float]:
-    """The mean update's time, its operations with and without the zeros, and one core's peak rate."""
+    """The mean update's time, and its operations with and without the zeros."""
     batch = model.replay_buffer.sample(model.batch_size)
     pairs = torch.cat([batch.observations, batch.actions], dim=1)
 
@@ -87,4 +87,4 @@ def arithmetic(model: Any, steps: int) -> dict[str, float]:
         return 2 * model.batch_size * (every_update + delayed / model.policy_delay)
 
     update = np.median([seconds(lambda: model.train(steps, model.batch_size)) / steps for _ in range(5)])
-    return {"seconds": float(update), "dense": flops(False), "sparse": flops(True), "peak": _peak_flops()}
+    return {"seconds": float(update), "dense": flops(False), "sparse": flops(True)}

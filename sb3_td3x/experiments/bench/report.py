@@ -9,12 +9,12 @@ from typing import Any
 
 import torch
 from matplotlib.figure import Figure
-from pytablewriter import MarkdownTableWriter, String
 
 from sb3_td3x.experiments.bench.sections import Row
+from sb3_td3x.experiments.tables import markdown
 
 BEGIN, END = "<!-- The benchmark writes from here. -->", "<!-- The benchmark writes to here. -->"
-SCALES = {"s": 1, "ms": 1e3, "us": 1e6, "MB": 1e-6, "x": 1}
+SCALES = {"s": 1, "ms": 1e3, "us": 1e6, "MB": 1e-6, "x": 1, "GFLOP/s": 1e-9}
 PACKAGES = ("stable-baselines3", "sbx-rl", "jax", "rltools", "torch", "numba", "numpy", "mujoco")
 MLP_SECTIONS = ("early", "late")
 MLP_TARGETS = {"SBX": 3, "SB3": 6}
@@ -63,17 +63,11 @@ def _cells(row: Row) -> dict[str, str]:
         )
     if row["unit"] != "x":
         cells |= {f"{peer} / TD3X": _spread(speedups(row, peer)) for peer in row["samples"] if peer != "TD3X"}
-    cells["Target"] = f"{row['target']}: {'met' if is_met(row) else '**short**'}"
+    if "target" in row:
+        cells["Target"] = f"{row['target']}: {'met' if is_met(row) else '**short**'}"
     if shares := row.get("shares"):
         cells["Arithmetic, env"] = f"{shares['arithmetic']:.0%}, {shares['env']:.0%}"
     return cells
-
-
-def _markdown(title: str, rows: list[dict[str, str]]) -> str:
-    headers = list(rows[0])
-    matrix = [[row.get(header, "") for header in headers] for row in rows]
-    writer = MarkdownTableWriter(headers=headers, value_matrix=matrix, type_hints=[String] * len(headers), margin=1)
-    return f"### {title}\n\n{writer.dumps()}"
 
 
 def _rows(results: dict[str, Any], names: tuple[str, ...], having: str = "samples") -> list[Row]:
@@ -81,7 +75,7 @@ def _rows(results: dict[str, Any], names: tuple[str, ...], having: str = "sample
 
 
 def table(section: dict[str, Any]) -> str:
-    return _markdown(section["title"], [_cells(row) for row in section["rows"] if "samples" in row])
+    return markdown(section["title"], [_cells(row) for row in section["rows"] if "samples" in row])
 
 
 def _summary(results: dict[str, Any]) -> str:
@@ -91,15 +85,14 @@ def _summary(results: dict[str, Any]) -> str:
         for peer, target in MLP_TARGETS.items():
             mean = geometric_mean(median(speedups(row, peer)) for row in _rows(results, names))
             line[f"{peer} / TD3X (target {target})"] = f"{mean:.2f}"
-    return _markdown("Geometric means", lines)
+    return markdown("Geometric means", lines)
 
 
-def _limit_cells(row: Row) -> dict[str, str]:
+def _limit_cells(row: Row, peak: float) -> dict[str, str]:
     limit = row["limit"]
-    dense, sparse = (limit[kind] / (2 * limit["peak"]) for kind in ("dense", "sparse"))
+    dense, sparse = (limit[kind] / (2 * peak) for kind in ("dense", "sparse"))
     return {
         "Stage": row["name"],
-        "Peak of one core": f"{limit['peak'] / 1e9:.0f} GFLOP/s",
         "Dense work": f"{limit['dense'] / 1e6:.0f} MFLOP, {dense * 1e3:.2f} ms",
         "Work without zeros": f"{limit['sparse'] / 1e6:.0f} MFLOP, {sparse * 1e3:.2f} ms",
         "Measured": f"{limit['seconds'] * 1e3:.2f} ms",
@@ -132,11 +125,12 @@ def publish(results: dict[str, Any], page: Path) -> None:
     """Write the chart, and the tables between the page's two markers. The rest of the page is kept."""
     chart = page.with_suffix(".png")
     _chart(results, chart)
-    limits = [_limit_cells(row) for row in _rows(results, MLP_SECTIONS, having="limit")]
+    peak = _rows(results, ("peak",))[0]["samples"]["TD3X"][0]
+    limits = [_limit_cells(row, peak) for row in _rows(results, MLP_SECTIONS, having="limit")]
     parts = [f"Measured on {results['machine']}.\n", f"![Speed-up over SB3 and SBX]({chart.name})\n", _summary(results)]
     parts += [
         *map(table, results["sections"].values()),
-        _markdown("The default update against the limit of two cores", limits),
+        markdown("The default update against the limit of two cores", limits),
     ]
     before, _, rest = (page.read_text(encoding="utf-8") if page.exists() else "").partition(BEGIN)
     page.write_text(

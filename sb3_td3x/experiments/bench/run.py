@@ -12,7 +12,7 @@ from sb3_td3x.experiments.bench.arena import Arena
 from sb3_td3x.files import replacing
 
 WITH_SBX = ("early", "late", "tiny", "dense", "predict")
-SECTIONS = ("default", *WITH_SBX, "uses", "autograd", "replay", "busy", "processes")
+SECTIONS = ("default", *WITH_SBX, "uses", "autograd", "replay", "busy", "processes", "peak")
 
 
 def _check_machine(names: list[str]) -> None:

@@ -59,6 +59,13 @@ def _limit(arena: Arena, stage: str) -> Row:
     return {"name": stage, "limit": arena.contestant("TD3X", 2).ask("profile", "arithmetic", 50)}
 
 
+def peak(_: Arena) -> Iterator[Row]:
+    """The peak rate of one core"""
+    from sb3_td3x.experiments.bench.profile import peak_flops
+
+    yield {"name": "Multiply-adds in registers", "unit": "GFLOP/s", "samples": {"TD3X": [peak_flops()]}}
+
+
 def default(arena: Arena) -> Iterator[Row]:
     """Default settings: the whole of a 10,000-step run"""
     field = [arena.contestant(library, 2) for library in PAIR]

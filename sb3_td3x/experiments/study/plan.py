@@ -1,0 +1,136 @@
+"""Reads a study file into the runs that it asks for, and finds its mistakes before any of them starts."""
+
+import hashlib
+import json
+from pathlib import Path
+from typing import Annotated, Any, NamedTuple
+
+import gymnasium as gym
+import pydantic
+from pydantic import BeforeValidator, Field, PositiveInt
+from ruamel.yaml import YAML, YAMLError
+from torch import nn
+
+from sb3_td3x import TD3X, preset
+
+# Names go into spreadsheets, Markdown and plots, where these characters mean nothing special.
+Name = Annotated[str, Field(pattern=r"^[A-Za-z0-9][\w .,:/=+-]*$")]
+Seed = Annotated[int, Field(ge=0, lt=2**31)]
+EmptyIfBlank = BeforeValidator(lambda value: {} if value is None else value)
+RESERVED = ("env", "seed")
+
+
+class StudyError(Exception):
+    """A mistake in the study file, or a conflict with stored results."""
+
+
+class Section(pydantic.BaseModel, extra="forbid", coerce_numbers_to_str=True):
+    steps: PositiveInt | None = None
+    settings: Annotated[dict[str, Any], EmptyIfBlank] = {}
+
+
+class Task(Section):
+    reference: float | None = Field(None, gt=0)
+    value_episodes: int = Field(0, ge=0)
+
+
+class Variant(Section):
+    preset: str | None = None
+    tasks: list[Name] | None = Field(None, min_length=1)
+
+
+class Study(Section):
+    seeds: list[Seed] = Field(min_length=1)
+    eval_every: PositiveInt = 10_000
+    eval_episodes: PositiveInt = 10
+    tasks: dict[Name, Annotated[Task, EmptyIfBlank]] = Field(min_length=1)
+    variants: dict[Name, Annotated[Variant, EmptyIfBlank]] = Field(min_length=1)
+
+    @pydantic.field_validator("tasks", mode="before")
+    @classmethod
+    def _names_will_do(cls, tasks: Any) -> Any:
+        return dict.fromkeys(map(str, tasks)) if isinstance(tasks, list) else tasks
+
+    @pydantic.field_validator("seeds")
+    @classmethod
+    def _no_repeats(cls, seeds: list[int]) -> list[int]:
+        if len(set(seeds)) < len(seeds):
+            raise ValueError("a seed is listed twice")
+        return seeds
+
+
+class Run(NamedTuple):
+    """All that decides one run's results."""
+
+    variant: str
+    task: str
+    seed: int
+    steps: int
+    eval_every: int
+    eval_episodes: int
+    value_episodes: int
+    settings: dict[str, Any]
+
+    def __str__(self) -> str:
+        return f"{self.variant} on {self.task}, seed {self.seed}"
+
+    def digest(self) -> str:
+        return hashlib.sha256(json.dumps(self, sort_keys=True).encode()).hexdigest()[:16]
+
+    def build(self) -> TD3X:
+        env, settings = gym.make(self.task), _merged({"device": "cpu"}, self.settings)
+        settings.setdefault(
+            "policy", "MultiInputPolicy" if isinstance(env.observation_space, gym.spaces.Dict) else "MlpPolicy"
+        )
+        if "activation_fn" in (options := settings.get("policy_kwargs", {})):
+            options["activation_fn"] = getattr(nn, options["activation_fn"])
+        return TD3X(env=env, seed=self.seed, **settings)
+
+
+def _merged(*layers: dict[str, Any]) -> dict[str, Any]:
+    """Later layers win, key by key, inside ``policy_kwargs`` too. A whole float becomes an int, so 1e2 equals 100."""
+    merged: dict[str, Any] = {}
+    for key, value in (item for layer in layers for item in layer.items()):
+        if isinstance(value, dict):
+            value = _merged(merged[key] if isinstance(merged.get(key), dict) else {}, value)
+        merged[key] = int(value) if isinstance(value, float) and value.is_integer() else value
+    return merged
+
+
+def _first_run(study: Study, name: str, task_name: str) -> Run:
+    variant, task = study.variants[name], study.tasks.get(task_name)
+    if task is None:
+        raise StudyError(f"variants.{name}.tasks: {task_name} is not one of the study's tasks")
+    if (steps := variant.steps or task.steps or study.steps) is None:
+        raise StudyError(f"steps: not given for {name} on {task_name}")
+    try:
+        base = {} if variant.preset is None else preset(variant.preset)
+        settings = _merged(base, study.settings, task.settings, variant.settings)
+        if reserved := settings.keys() & RESERVED:
+            raise ValueError(f"{reserved.pop()} is decided by the study, and cannot be one of the settings")
+        run = Run(
+            name, task_name, study.seeds[0], steps, study.eval_every, study.eval_episodes, task.value_episodes, settings
+        )
+        run.digest()
+        run.build().get_env().close()  # type: ignore[union-attr]
+    except (gym.error.Error, ImportError) as error:
+        raise StudyError(f"tasks.{task_name}: {error}") from error
+    except (ValueError, TypeError, AssertionError, AttributeError) as error:
+        raise StudyError(f"variants.{name} on tasks.{task_name}: {error}") from error
+    return run
+
+
+def read(path: Path) -> tuple[Study, list[Run]]:
+    """The study, and its runs in the order in which to start them."""
+    try:
+        study = Study.model_validate(YAML(typ="safe", pure=True).load(path))
+    except (OSError, YAMLError) as error:
+        raise StudyError(str(error)) from error
+    except pydantic.ValidationError as error:
+        faults = [f"{'.'.join(map(str, fault['loc'])) or 'the file'}: {fault['msg']}" for fault in error.errors()]
+        raise StudyError("\n".join(faults)) from error
+    pairs = [
+        (name, task) for name, variant in study.variants.items() for task in dict.fromkeys(variant.tasks or study.tasks)
+    ]
+    firsts = [_first_run(study, *pair) for pair in pairs]
+    return study, [first._replace(seed=seed) for first in firsts for seed in study.seeds]

@@ -1,0 +1,100 @@
+"""Spreads a study's unfinished runs over a Dask cluster, and stores each result as it comes back."""
+
+import json
+import logging
+import uuid
+from collections.abc import Iterator
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+from distributed import Client, LocalCluster, as_completed, get_worker
+from tqdm import tqdm
+
+from sb3_td3x.experiments.study import plan, report, trial
+from sb3_td3x.experiments.study.plan import Run, StudyError
+from sb3_td3x.experiments.study.trial import Point
+from sb3_td3x.files import replacing
+
+SAVE_SECONDS = 60.0
+
+
+def _work(run: Run, folder: Path, save_seconds: float, topic: str) -> list[Point]:
+    return trial.execute(run, folder, save_seconds, lambda step: get_worker().log_event(topic, [str(run), step]))
+
+
+def _remove_checkpoint(run: Run, folder: Path) -> None:
+    trial.checkpoint_path(run, folder).unlink(missing_ok=True)
+
+
+def _connect(stack: ExitStack, scheduler: str | None, workers: int) -> Client:
+    if scheduler is not None:
+        try:
+            return stack.enter_context(Client(scheduler))
+        except (OSError, ValueError) as error:
+            raise StudyError(f"--scheduler: {error}") from error
+    options: dict[str, Any] = {"threads_per_worker": 1, "memory_limit": 0, "silence_logs": logging.ERROR}
+    options |= {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "scheduler_kwargs": {"dashboard": False}}
+    return stack.enter_context(Client(stack.enter_context(LocalCluster(n_workers=workers, **options))))
+
+
+def _outcomes(client: Client, runs: list[Run], folder: Path) -> Iterator[tuple[Run, list[Point] | BaseException]]:
+    """Each run with its points, or with what stopped it. The checkpoint goes once the caller has taken the points."""
+    topic, reached = uuid.uuid4().hex, dict.fromkeys(map(str, runs), 0)
+    with tqdm(total=sum(run.steps for run in runs), unit="step", unit_scale=True, smoothing=0) as bar:
+
+        def advance(event: tuple[float, list[Any]]) -> None:
+            name, reached[name] = event[1]
+            bar.update(sum(reached.values()) - bar.n)
+
+        client.subscribe_topic(topic, advance)
+        futures = {
+            client.submit(_work, run, folder, SAVE_SECONDS, topic, priority=-place, pure=False): run
+            for place, run in enumerate(runs)
+        }
+        for future in as_completed(futures):
+            run = futures.pop(future)
+            try:
+                points = future.result()
+            except Exception as error:  # Whatever it was, the other runs go on.
+                yield run, error
+            else:
+                yield run, points
+                client.run(_remove_checkpoint, run, folder, on_error="ignore")
+            future.release()  # Or Dask would run it again if its worker died.
+
+
+def _read_store(path: Path, runs: list[Run]) -> dict[str, Any]:
+    store = json.loads(path.read_text()) if path.exists() else {}
+    if changed := [str(run) for run in runs if str(run) in store and store[str(run)]["digest"] != run.digest()]:
+        raise StudyError(
+            f"{path} holds results of other settings for: {'; '.join(changed)}. "
+            "Rename the variant, choose another --output, or delete that file."
+        )
+    return store
+
+
+def run(file: Path, output: Path | None, scheduler: str | None, workers: int, checkpoints: Path) -> None:
+    stem, failures = (output or file.parent) / file.stem, 0
+    store_path = Path(f"{stem}_runs.json")
+    try:
+        study, runs = plan.read(file)
+        store = _read_store(store_path, runs)
+        waiting = [run for run in runs if str(run) not in store]
+        print(f"{len(runs) - len(waiting)} of {len(runs)} runs are finished already.")
+        with ExitStack() as stack:
+            client = _connect(stack, scheduler, min(workers, len(waiting))) if waiting else None
+            for run, outcome in _outcomes(client, waiting, checkpoints) if client else ():
+                if isinstance(outcome, BaseException):
+                    failures += 1
+                    tqdm.write(f"Failed: {run}: {outcome!r}")
+                    continue
+                store[str(run)] = {"digest": run.digest(), "points": outcome}
+                with replacing(store_path, ".json") as draft:
+                    draft.write(json.dumps(store).encode())
+                report.write(study, runs, store, stem)
+    except StudyError as error:
+        raise SystemExit(f"{file}: {error}") from None
+    print(report.write(study, runs, store, stem))
+    if failures:
+        raise SystemExit(f"{failures} of {len(runs)} runs failed. The same command tries them again.")

@@ -1,0 +1,186 @@
+import json
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pandas as pd
+import psutil
+import pytest
+from distributed import Client
+
+from sb3_td3x.experiments.cli import main
+from sb3_td3x.experiments.study import plan, report, trial
+from sb3_td3x.experiments.study import run as runner
+from tests.support import ROOT
+
+RESULTS = ROOT / "docs/results"
+STUDY = """\
+steps: 300
+seeds: [3, 4]
+eval_every: 120
+eval_episodes: 1
+settings: {learning_starts: 50, batch_size: 16, gamma: 0.9, policy_kwargs: {net_arch: [16]}}
+tasks:
+  Pendulum-v1: {value_episodes: 1, reference: 100}
+variants:
+  plain:
+  slow ddpg:
+    preset: ddpg
+    settings: {learning_rate: 0.0001}
+"""
+
+
+def write(folder, text=STUDY):
+    (folder / "trial.yml").write_bytes(text.encode() if isinstance(text, str) else text)
+    return folder / "trial.yml"
+
+
+def serial_returns(file):
+    runs = plan.read(file)[1]
+    return [point["return"] for run in runs for point in trial.execute(run, file.parent / "none", np.inf, id)]
+
+
+def read_results(folder):
+    return pd.read_csv(folder / "trial.csv")
+
+
+def test_settings_are_layered_key_by_key(tmp_path):
+    run = plan.read(write(tmp_path))[1][-1]
+    assert (str(run), run.steps, run.settings["learning_rate"]) == ("slow ddpg on Pendulum-v1, seed 4", 300, 1e-4)
+    assert (run.settings["policy_kwargs"], run.settings["policy_delay"]) == ({"net_arch": [16], "n_critics": 1}, 1)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        STUDY.replace("\n", "\r\n"),
+        "\ufeff" + STUDY,
+        STUDY.encode("utf-16"),
+        STUDY.replace("0.0001", "1e-4").replace("300", "3e2").replace("50", "5e1"),
+    ],
+    ids=["CRLF", "BOM", "UTF-16", "exponents"],
+)
+def test_file_as_people_save_it_gives_the_same_runs(tmp_path, text):
+    found, clean = ([run.digest() for run in plan.read(write(tmp_path, one))[1]] for one in (text, STUDY))
+    assert found == clean
+
+
+@pytest.mark.parametrize(
+    ("good", "bad", "message"),
+    [
+        ("steps: 300", "step: 300", "step: Extra"),
+        ("steps: 300", "steps: 0.5", "steps: "),
+        ("steps: 300", "", "steps: not given"),
+        ("[3, 4]", "[3, 3]", "seeds: .*twice"),
+        ("Pendulum-v1", "Pendulu-v1", r"tasks\.Pendulu-v1"),
+        ("Pendulum-v1", "CartPole-v1", r"tasks\.CartPole-v1.*Discrete"),
+        ("preset: ddpg", "preset: ddgp", "variants.slow ddpg.*preset"),
+        ("preset: ddpg", "tasks: [Hopper-v5]", "variants.slow ddpg.tasks"),
+        ("learning_rate", "learning_rat", "variants.slow ddpg.*learning_rat"),
+        ("learning_rate", "seed", "seed is decided"),
+        ("0.0001", "-1", "variants.slow ddpg.*learning_rate"),
+        ("slow ddpg", "plain", "duplicate key"),
+        ("slow ddpg", "=SUM(1)", "variants.=SUM"),
+        ("  plain:", "\tplain:", "line 9"),
+        (STUDY, "", "the file"),
+    ],
+)
+def test_mistake_is_reported_by_key_before_anything_runs(tmp_path, good, bad, message):
+    file = write(tmp_path, STUDY.replace(good, bad))
+    with pytest.raises(SystemExit, match=f"(?s){message}"):
+        main(["study", str(file)])
+    assert list(tmp_path.iterdir()) == [file]
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_published_results_belong_to_their_study_files():
+    digests = {(file.stem, str(run)): run.digest() for file in RESULTS.glob("*.yml") for run in plan.read(file)[1]}
+    stores = {
+        file.name.removesuffix("_runs.json"): json.loads(file.read_text()) for file in RESULTS.glob("*_runs.json")
+    }
+    published = {(stem, name): entry["digest"] for stem, store in stores.items() for name, entry in store.items()}
+    assert published
+    assert published.items() <= digests.items()
+
+
+def test_interrupted_run_resumes_from_its_checkpoint(tmp_path):
+    run, steps = plan.read(write(tmp_path))[1][0], []
+    with pytest.raises(ZeroDivisionError):
+        trial.execute(run, tmp_path, 0, lambda step: 1 / (step - 120))
+    resumed, whole = trial.execute(run, tmp_path, 0, steps.append), trial.execute(run, tmp_path / "other", 0, id)
+    assert steps == [240, 300]
+    assert [point | {"seconds": 0} for point in resumed] == [point | {"seconds": 0} for point in whole]
+
+
+def test_interval_resamples_seeds_within_tasks():
+    assert report.interval([np.array([1.0, 3.0]), np.array([10.0, 10.0])], 1) == "6.0 [5.5, 6.5]"
+    assert report.interval([np.array([2.0])], 1) == "2.0"
+
+
+def test_local_study_reports_a_failure_keeps_the_rest_and_skips_it_next_time(tmp_path, capsys, monkeypatch):
+    listening, write_report = set(), report.write
+
+    def look_and_write(*arguments):
+        for process in (psutil.Process(), *psutil.Process().children(recursive=True)):
+            listening.update(link.laddr.ip for link in process.net_connections() if link.status == "LISTEN")
+        return write_report(*arguments)
+
+    monkeypatch.setattr(report, "write", look_and_write)
+    file = write(tmp_path, STUDY + "  wild: {settings: {learning_rate: 1e30}}\n")
+    command = ["study", str(file), "--workers", "2", "--checkpoints", str(tmp_path / "checkpoints")]
+    with pytest.raises(SystemExit, match="2 of 6 runs failed"):
+        main(command)
+    assert "Failed: wild on Pendulum-v1, seed 3: ValueError('Training has diverged" in capsys.readouterr().out
+    assert listening == {"127.0.0.1"}
+
+    results = read_results(tmp_path)
+    assert list(results) == ["variant", "task", "seed", "step", "return", "seconds"]
+    assert results["step"].tolist() == [0, 120, 240, 300] * 4
+    assert results["return"].tolist() == pytest.approx(serial_returns(write(tmp_path)), rel=1e-12)
+    mean = results[results["variant"] == "plain"]["return"].mean()
+    assert f"{mean:.1f} [" in (tmp_path / "trial_table.md").read_text()
+    assert all((tmp_path / f"trial{end}").exists() for end in (".png", "_values.png", "_values.csv"))
+
+    main(command)
+    assert "4 of 4 runs are finished already" in capsys.readouterr().out
+    write(tmp_path, STUDY.replace("0.0001", "0.0002"))
+    with pytest.raises(SystemExit, match="other settings for: slow ddpg"):
+        main(command)
+    pd.testing.assert_frame_equal(read_results(tmp_path), results)
+
+
+def wait_for(condition):
+    deadline = time.monotonic() + 120
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+
+
+def test_cluster_survives_a_killed_worker_and_needs_no_shared_disk(tmp_path, monkeypatch):
+    monkeypatch.setattr(runner, "SAVE_SECONDS", 0)
+    file, contact = write(tmp_path, STUDY.replace("steps: 300", "steps: 1500")), tmp_path / "scheduler.json"
+    loopback = ("--host", "127.0.0.1", "--dashboard-address", "127.0.0.1:0", "--no-dashboard")
+
+    def start(role, name, *options):
+        (tmp_path / name).mkdir()
+        command = [sys.executable, "-m", "dask", role, *loopback, "--scheduler-file", contact, *options]
+        return subprocess.Popen(command, cwd=tmp_path / name, stderr=subprocess.DEVNULL)
+
+    processes = [start("scheduler", "scheduler", "--port", "0")]
+    processes += [start("worker", name, "--nthreads", "1", "--no-nanny") for name in ("first", "second")]
+    with ThreadPoolExecutor(1) as pool:
+        try:
+            with Client(scheduler_file=contact, set_as_default=False) as client:
+                client.wait_for_workers(2, timeout=120)
+                study = pool.submit(main, ["study", str(file), "--scheduler", client.scheduler.address])
+            wait_for(lambda: list((tmp_path / "first").rglob("*.zip")))
+            processes[1].kill()
+            study.result(timeout=300)
+        finally:
+            for process in processes:
+                process.kill()
+                process.wait()
+    assert read_results(tmp_path)["return"].tolist() == pytest.approx(serial_returns(file), rel=1e-12)
+    assert not list((tmp_path / "second").rglob("*.zip"))
