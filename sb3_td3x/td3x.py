@@ -346,14 +346,9 @@ class TD3X(RolloutAlgorithm):
         changes["_load_overrides"] = (custom_objects or {}) | changes
         env = None if env is None else maybe_make_env(env, verbose=0)
         model = super().load(path, env, device, custom_objects, print_system_info, force_reset, **changes)
-        known = {name for kind in (cls, TD3X) for name in inspect.signature(kind).parameters} | {
-            "num_timesteps",
-            "n_envs",
-        }
-        if unknown := sorted(name for name in kwargs.keys() - known if not name.startswith("_")):
-            warnings.warn(
-                f"load() has set {unknown} as attributes, but they are no settings of {cls.__name__}.", stacklevel=2
-            )
+        settings = {*inspect.signature(cls).parameters, *inspect.signature(TD3X).parameters, "num_timesteps", "n_envs"}
+        if unknown := sorted(name for name in kwargs.keys() - settings if not name.startswith("_")):
+            warnings.warn(f"{unknown} are no settings of {cls.__name__}. They were set as attributes.", stacklevel=2)
         return model
 
     def save_replay_buffer(self, path: PathOrFile) -> None:

@@ -1,10 +1,11 @@
 """SB3's off-policy loop, with the same hooks and the same ``callback.locals``, made to store what really happened."""
 
 import math
+import time
+from collections import deque
 from typing import Any, Self
 
 import numpy as np
-from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.noise import ActionNoise, VectorizedActionNoise
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
@@ -124,21 +125,19 @@ class RolloutAlgorithm(OffPolicyAlgorithm):
         progress_bar: bool = False,
     ) -> tuple[int, BaseCallback]:
         assert self.env is not None, "The model has no env: pass one to load() or set_env()."
+        # SB3's own version would reset the noise, and the env without noting how, so this replaces it whole.
         if reset_num_timesteps:
-            self.num_timesteps = 0
-        self._enter_env(self.env, carry_on=not reset_num_timesteps)
-        # The env and the noise are ready, so SB3 must reset neither: it is told to carry on, and sees no noise.
-        noise, self.action_noise = self.action_noise, None
-        if reset_num_timesteps:
-            self._episode_num, self.ep_info_buffer = 0, None
-        own_logger, self._custom_logger = self._custom_logger, True
-        try:
-            if not own_logger:
-                self._logger = configure_logger(self.verbose, self.tensorboard_log, tb_log_name, reset_num_timesteps)
-            total_timesteps, _ = BaseAlgorithm._setup_learn(self, total_timesteps, reset_num_timesteps=False)
-        finally:
-            self.action_noise, self._custom_logger = noise, own_logger
+            self.num_timesteps = self._episode_num = 0
+        if reset_num_timesteps or self.ep_info_buffer is None:
+            self.ep_info_buffer, self.ep_success_buffer = deque(), deque()
+        self.ep_info_buffer = deque(self.ep_info_buffer, self._stats_window_size)
+        self.ep_success_buffer = deque(self.ep_success_buffer or (), self._stats_window_size)
+        self.start_time, self._num_timesteps_at_start = time.time_ns(), self.num_timesteps
+        self._total_timesteps = total_timesteps = self.num_timesteps + total_timesteps
         self._update_current_progress_remaining(self.num_timesteps, total_timesteps)
+        self._enter_env(self.env, carry_on=not reset_num_timesteps)
+        if not self._custom_logger:
+            self._logger = configure_logger(self.verbose, self.tensorboard_log, tb_log_name, reset_num_timesteps)
         return total_timesteps, self._init_callback(callback, progress_bar)
 
     def _enter_env(self, env: VecEnv, carry_on: bool) -> None:

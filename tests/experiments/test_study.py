@@ -77,6 +77,7 @@ def test_file_as_people_save_it_gives_the_same_runs(tmp_path, text):
         ("Pendulum-v1", "Pendulu-v1", r"tasks\.Pendulu-v1"),
         ("Pendulum-v1", "CartPole-v1", r"tasks\.CartPole-v1.*Discrete"),
         ("preset: ddpg", "preset: ddgp", "variants.slow ddpg.*preset"),
+        ("preset: ddpg", "preset:", "variants.slow ddpg.preset"),
         ("preset: ddpg", "tasks: [Hopper-v5]", "variants.slow ddpg.tasks"),
         ("learning_rate", "learning_rat", "variants.slow ddpg.*learning_rat"),
         ("learning_rate", "seed", "seed is decided"),

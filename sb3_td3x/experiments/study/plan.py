@@ -35,7 +35,7 @@ class Task(Section):
 
 
 class Variant(Section):
-    preset: str | None = None
+    preset: str = ""
     tasks: list[Name] | None = Field(None, min_length=1)
 
 
@@ -104,7 +104,7 @@ def _first_run(study: Study, name: str, task_name: str) -> Run:
     if (steps := variant.steps or task.steps or study.steps) is None:
         raise StudyError(f"steps: not given for {name} on {task_name}")
     try:
-        base = {} if variant.preset is None else preset(variant.preset)
+        base = preset(variant.preset) if variant.preset else {}
         settings = _merged(base, study.settings, task.settings, variant.settings)
         if reserved := settings.keys() & RESERVED:
             raise ValueError(f"{reserved.pop()} is decided by the study, and cannot be one of the settings")
