@@ -21,7 +21,7 @@ LAST = 5  # A run's final return is the mean of this many evaluations.
 def _panels(count: int, path: Path) -> Iterator[Any]:
     columns = min(count, 4 if count != 6 else 3)
     rows = math.ceil(count / columns)
-    figure = Figure(figsize=(max(4 * columns, 6), 3.3 * rows), layout="constrained")
+    figure = Figure(figsize=(max(4 * columns, 9), 3 * rows + 1), layout="constrained")
     legend: dict[str, Any] = {}
     for index in range(count):
         axes = figure.add_subplot(rows, columns, index + 1, xlabel="Steps")
