@@ -20,7 +20,7 @@ import numpy as np
 import torch
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 
-from sb3_td3x.files import replacing, with_default_suffix
+from sb3_td3x.files import check_format, replacing, with_default_suffix
 from sb3_td3x.replay.buffer import lengthened
 from sb3_td3x.rollout.wrappers import layers
 
@@ -122,8 +122,7 @@ def read(path: str | os.PathLike[str]) -> Contents:
     with _open(path) as archive:
         if "checkpoint/format.json" not in archive.namelist():
             raise ValueError(f"{path} is no checkpoint. Open a file from save() with load().")
-        if (version := json.loads(archive.read("checkpoint/format.json"))["format"]) > FORMAT:
-            raise ValueError(f"{path} has the newer format {version}, and this is {FORMAT}. Upgrade sb3-td3x.")
+        check_format(str(path), json.loads(archive.read("checkpoint/format.json"))["format"], FORMAT)
         with archive.open("checkpoint/buffer.pkl") as member:
             buffer = _BufferReader(member, archive).load()
         contents = Contents(path, buffer, **pickle.loads(archive.read("checkpoint/run.pkl")))

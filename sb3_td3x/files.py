@@ -1,4 +1,4 @@
-"""Replaces a file in one step, so that a crash or a full disk leaves the old one whole."""
+"""What all saved files share: a default suffix, a format number, and a write that is whole or not at all."""
 
 import glob
 import os
@@ -15,6 +15,11 @@ import psutil
 def with_default_suffix(path: str | os.PathLike[str], suffix: str) -> Path:
     """As in SB3, a name without a suffix is given one."""
     return Path(path) if Path(path).suffix else Path(f"{path}{suffix}")
+
+
+def check_format(subject: str, version: int, newest: int) -> None:
+    if version > newest:
+        raise ValueError(f"{subject} has the newer format {version}, and this is {newest}. Upgrade sb3-td3x.")
 
 
 @contextmanager

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from sb3_td3x.files import check_format
 from sb3_td3x.replay.transfer import SB3_CLASSES
 
 FORMAT = 1  # Of the attributes in a saved model. SB3's own zips have none.
@@ -14,8 +15,8 @@ def upgrade(model: Any, overrides: dict[str, Any]) -> None:
     version = getattr(model, "_format", None)
     if version is None:
         _from_sb3(model, overrides)
-    elif version > FORMAT:
-        raise ValueError(f"The model has the newer format {version}, and this is {FORMAT}. Upgrade sb3-td3x.")
+    else:
+        check_format("The model", version, FORMAT)
 
 
 def _from_sb3(model: Any, overrides: dict[str, Any]) -> None:

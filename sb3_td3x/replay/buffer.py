@@ -9,6 +9,7 @@ from gymnasium import spaces
 from stable_baselines3.common.buffers import BaseBuffer, DictReplayBuffer, NStepReplayBuffer, ReplayBuffer
 from stable_baselines3.common.type_aliases import DictReplayBufferSamples, ReplayBufferSamples
 
+from sb3_td3x.files import check_format
 from sb3_td3x.observations import each, parts
 from sb3_td3x.update import Batch
 
@@ -108,9 +109,11 @@ class Buffer(ReplayBuffer):
         """Store one step of every env. It is stored whole or not at all, even on Ctrl-C."""
         if not (isinstance(obs, np.ndarray) and obs.shape == next_obs.shape == self.observations.shape[1:]):
             obs, next_obs = each(_as_row, self.observations, obs), each(_as_row, self.observations, next_obs)
-        action, n_envs = action.reshape(self.actions.shape[1:]), self.n_envs
-        if len(infos) != n_envs or (n_envs > 1 and not len(reward) == len(done) == n_envs):
-            raise ValueError(f"reward, done and infos must each have a value for each of the {n_envs} envs")
+        if not getattr(reward, "shape", None) == getattr(done, "shape", None) == (self.n_envs,):
+            reward, done = _as_row(self.rewards, reward), _as_row(self.dones, done)
+        if len(infos) != self.n_envs:
+            raise ValueError(f"infos must have a dict for each of the {self.n_envs} envs, got {len(infos)}")
+        action = action.reshape(self.actions.shape[1:])
         step = (self.pos, self.unbroken, obs, next_obs, action, reward, done, infos)
         try:
             self._write(*step)
@@ -202,8 +205,7 @@ class Buffer(ReplayBuffer):
         return vars(self) | filled | {"finals": (list(self.finals), finals), "format": FORMAT}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        if (version := state.pop("format")) > FORMAT:
-            raise ValueError(f"The buffer has the newer format {version}, and this is {FORMAT}. Upgrade sb3-td3x.")
+        check_format("The buffer", state.pop("format"), FORMAT)
         indices, finals = state.pop("finals")
         vars(self).update(state)
         self.finals = {index: each(lambda part, at=at: part[at].copy(), finals) for at, index in enumerate(indices)}

@@ -84,9 +84,10 @@ def test_memory_saving_buffer_keeps_extra_observations_only_at_episode_ends():
     assert not hasattr(buffer, "next_observations")
 
 
-def test_refused_step_leaves_the_buffer_unchanged():
-    model = small(vector(Ledger(0), Ledger(1)), buffer_size=4).learn(6)
-    before, good = stored(model), [np.ones((2, 3)), np.ones((2, 3)), np.ones((2, 1)), np.ones(2), np.ones(2), [{}, {}]]
+@pytest.mark.parametrize("n", [1, 2])
+def test_refused_step_leaves_the_buffer_unchanged(n):
+    model = small(vector(*map(Ledger, range(n))), buffer_size=4).learn(6)
+    before, good = stored(model), [np.ones((n, 3)), np.ones((n, 3)), np.ones((n, 1)), np.ones(n), np.ones(n), [{}] * n]
     for index in range(len(good)):
         with pytest.raises(ValueError):
             model.replay_buffer.add(*good[:index], np.ones(5), *good[index + 1 :])
