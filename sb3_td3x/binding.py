@@ -18,7 +18,7 @@ from sb3_td3x.engines.compiled.support import (
     require_untouched,
 )
 from sb3_td3x.engines.watch import Watch
-from sb3_td3x.observations import parts
+from sb3_td3x.observations import from_parts, parts
 from sb3_td3x.policies import Actor, CnnPolicy, Critics, MlpPolicy, MultiInputPolicy
 
 ENGINES = ("auto", "compiled", "autograd")
@@ -119,4 +119,4 @@ class PredictionBinding:
             if array.shape != batch + shape or array.dtype.kind not in "biuf":
                 return None
             rows[key] = array if batch else array[None]
-        return self._predictor(rows.get(None, rows)).reshape(batch + self._policy.action_space.shape)
+        return self._predictor(from_parts(rows)).reshape(batch + self._policy.action_space.shape)

@@ -22,7 +22,7 @@ from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 
 from sb3_td3x.files import check_format, replacing, with_default_suffix
 from sb3_td3x.replay.buffer import lengthened
-from sb3_td3x.rollout.wrappers import layers
+from sb3_td3x.rollout.wrappers import normalizers
 
 FORMAT = 1
 ZIP_START = b"PK\x03\x04"
@@ -35,10 +35,6 @@ class Contents(NamedTuple):
     normalizers: list[VecNormalize]  # Without their envs.
     sample_normalizer: Any  # Lets train() work before there is an env.
     generators: dict[str, Any]
-
-
-def normalizers(env: VecEnv | None) -> list[VecNormalize]:
-    return [] if env is None else [layer for layer in layers(env) if isinstance(layer, VecNormalize)]
 
 
 def global_generators() -> dict[str, Any]:

@@ -1,7 +1,12 @@
 """Treats a lone observation array and a dict of them alike."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+CHUNK = 2**16  # Values, so that a float64 copy stays in the cache.
 
 
 def parts(observations: Any) -> dict[Any, Any]:
@@ -9,8 +14,24 @@ def parts(observations: Any) -> dict[Any, Any]:
     return observations if isinstance(observations, dict) else {None: observations}
 
 
+def space_parts(space: spaces.Space) -> dict[Any, Any]:
+    """The spaces of those arrays, by the same keys."""
+    return space.spaces if isinstance(space, spaces.Dict) else {None: space}
+
+
+def from_parts(arrays: dict[Any, Any]) -> Any:
+    """The inverse of ``parts``."""
+    return arrays.get(None, arrays)
+
+
 def each(function: Callable[..., Any], observations: Any, *others: Any) -> Any:
     """Apply ``function`` to every array, with its fellows from ``others``, and keep the structure."""
     if isinstance(observations, dict):
         return {key: function(part, *(other[key] for other in others)) for key, part in observations.items()}
     return function(observations, *others)
+
+
+def chunks(rows: np.ndarray) -> Iterator[np.ndarray]:
+    """Some rows at a time, as float64, in which long sums stay accurate."""
+    step = max(CHUNK * len(rows) // max(rows.size, 1), 1)
+    return (rows[start : start + step].astype(np.float64) for start in range(0, len(rows), step))

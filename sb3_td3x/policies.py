@@ -18,6 +18,8 @@ from stable_baselines3.common.torch_layers import (
 from stable_baselines3.common.type_aliases import PyTorchObs, Schedule
 from torch import Tensor, nn
 
+from sb3_td3x.normalization import NormalizedExtractor, Normalizer
+
 
 class _SquashedPolicy(BasePolicy):
     """A deterministic policy whose network acts in [-1, 1], with a scaling that suits every finite Box.
@@ -139,6 +141,8 @@ class TD3XPolicy(_SquashedPolicy):
     :param n_critics: the number of Q-networks
     :param share_features_extractor: whether the critics use the actor's extractor
     :param two_actors: whether there is a ``second_actor``. The model sets this for ``target_rule="double_q"``.
+    :param normalize_observations: whether the networks see observations less their running mean, over their running
+        standard deviation. Images and discrete observations are left as they are.
     """
 
     default_extractor: ClassVar[type[BaseFeaturesExtractor]] = FlattenExtractor
@@ -158,6 +162,7 @@ class TD3XPolicy(_SquashedPolicy):
         n_critics: int = 2,
         share_features_extractor: bool = False,
         two_actors: bool = False,
+        normalize_observations: bool = False,
     ) -> None:
         super().__init__(
             observation_space,
@@ -172,6 +177,8 @@ class TD3XPolicy(_SquashedPolicy):
             net_arch = [256, 256] if self.features_extractor_class is NatureCNN else [400, 300]
         self.net_arch, self.activation_fn, self.two_actors = net_arch, activation_fn, two_actors
         self.n_critics, self.share_features_extractor = n_critics, share_features_extractor
+        self.normalize_observations, normalizer = normalize_observations, Normalizer(observation_space)
+        self.normalizer = normalizer if normalize_observations and normalizer.shapes else None
 
         # Subclasses written for SB3 build their networks from these two dicts.
         common = super()._get_constructor_parameters() | {"activation_fn": activation_fn}
@@ -197,6 +204,11 @@ class TD3XPolicy(_SquashedPolicy):
             options = {"lr": lr_schedule(1), **self.optimizer_kwargs}
             network.optimizer = self.optimizer_class(network.parameters(), **options)
 
+    def make_features_extractor(self) -> BaseFeaturesExtractor:
+        """A new extractor, behind the normaliser if there is one."""
+        extractor = super().make_features_extractor()
+        return extractor if self.normalizer is None else NormalizedExtractor(self.normalizer, extractor)
+
     def make_actor(self, features_extractor: BaseFeaturesExtractor | None = None) -> Actor:
         """A new actor, on the given extractor or on a new one."""
         return Actor(**self._update_features_extractor(self.actor_kwargs, features_extractor))
@@ -220,7 +232,8 @@ class TD3XPolicy(_SquashedPolicy):
 
     def _get_constructor_parameters(self) -> dict[str, Any]:
         own = ["net_arch", "activation_fn", "features_extractor_class", "features_extractor_kwargs"]
-        own += ["optimizer_class", "optimizer_kwargs", "n_critics", "share_features_extractor", "two_actors"]
+        own += ["optimizer_class", "optimizer_kwargs", "n_critics", "share_features_extractor"]
+        own += ["two_actors", "normalize_observations"]
         parameters = super()._get_constructor_parameters() | {name: getattr(self, name) for name in own}
         return parameters | {"lr_schedule": self._dummy_schedule}
 

@@ -40,7 +40,7 @@ class ResumeCallback(BaseCallback):
     def _on_sigterm(self, _number: int, _frame: FrameType | None) -> None:
         self._terminated = True
         # No save will come if an exception has ended learn(), or if this is a forked child.
-        if self.model._stream is None or os.getpid() != self._process:
+        if not self.model._is_learning() or os.getpid() != self._process:
             self._release_sigterm()
 
     def _release_sigterm(self) -> None:

@@ -13,6 +13,7 @@ from stable_baselines3.common.noise import NormalActionNoise, OrnsteinUhlenbeckA
 from stable_baselines3.common.type_aliases import TrainFreq, TrainFrequencyUnit
 
 from sb3_td3x.binding import ENGINES
+from sb3_td3x.losses import PRIORITIZED_LOSSES
 from sb3_td3x.policies import TD3XPolicy
 from sb3_td3x.update import TARGET_RULES
 
@@ -23,6 +24,12 @@ LEAST_COUNTS = {
     "gradient_steps": -1,
     "n_steps": 1,
     "policy_delay": 1,
+}
+CHOICES = {
+    "engine": ENGINES,
+    "target_rule": TARGET_RULES,
+    "prioritized_replay": (None, *PRIORITIZED_LOSSES),
+    "optimize_memory_usage": (False, True),
 }
 
 
@@ -60,6 +67,11 @@ def scheduled(name: str, setting: float | Callable[[float], float], progress_rem
     return value
 
 
+def _check_choice(name: str, value: Any, choices: tuple[Any, ...]) -> None:
+    if value not in choices:
+        raise ValueError(f"{name} must be one of {choices}, got {value!r}")
+
+
 def _train_freq(value: Any) -> TrainFreq:
     count, *unit = value if isinstance(value, tuple | list) and value else (value, "step")
     if unit not in [[name] for known in TrainFrequencyUnit for name in (known, known.value)]:
@@ -84,8 +96,8 @@ def _check_buffer(model: Any) -> None:
     if kind is not None and not isinstance(kind, type):
         raise ValueError(f"replay_buffer_class must be a class, got {kind!r}")
     _check_arguments("replay_buffer_kwargs", model.replay_buffer_kwargs, kind or the_default_buffer)
-    if model.optimize_memory_usage not in (False, True):
-        raise ValueError(f"optimize_memory_usage must be True or False, got {model.optimize_memory_usage!r}")
+    if model.prioritized_replay == "lap" and kind is not None:
+        raise ValueError(f"prioritized_replay='lap' needs the default buffer, not {kind.__name__}. Use 'pal'.")
     if model.n_steps > 1 and kind is not None:
         message = f"n_steps={model.n_steps} is ignored: it applies to the default buffer, not {kind.__name__}."
         warnings.warn(message, stacklevel=5)
@@ -96,6 +108,7 @@ def _check_policy_kwargs(kwargs: dict[str, Any], policy_class: type) -> None:
     if not issubclass(policy_class, TD3XPolicy):  # It may read these arguments in its own way.
         return
     whole_number("n_critics", kwargs.get("n_critics", 2), 1)
+    _check_choice("normalize_observations", kwargs.get("normalize_observations", False), (False, True))
     net_arch = kwargs.get("net_arch") or []
     for widths in (net_arch.get("pi"), net_arch.get("qf")) if isinstance(net_arch, dict) else (net_arch,):
         if not isinstance(widths, list) or not all(isinstance(n, numbers.Integral) and int(n) > 0 for n in widths):
@@ -133,10 +146,8 @@ def check_settings(model: Any) -> None:
     model.train_freq = _train_freq(model.train_freq)
     if model.train_freq.unit is TrainFrequencyUnit.EPISODE and model.n_envs > 1 and model.env is not None:
         raise ValueError(f"train_freq can count episodes with one env only, got {model.n_envs} envs. Count steps.")
-    if model.engine not in ENGINES:
-        raise ValueError(f"engine must be one of {ENGINES}, got {model.engine!r}")
-    if model.target_rule not in TARGET_RULES:
-        raise ValueError(f"target_rule must be one of {TARGET_RULES}, got {model.target_rule!r}")
+    for name, choices in CHOICES.items():
+        _check_choice(name, getattr(model, name), choices)
     _check_policy_kwargs(model.policy_kwargs, model.policy_class)
     if model.target_rule == "double_q":
         _check_arguments("target_rule='double_q'", {"two_actors": True}, model.policy_class)

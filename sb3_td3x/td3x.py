@@ -18,25 +18,27 @@ from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.noise import ActionNoise
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.save_util import load_from_pkl
-from stable_baselines3.common.type_aliases import GymEnv, Schedule
+from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback, Schedule
 from stable_baselines3.common.utils import configure_logger, update_learning_rate
 from stable_baselines3.common.vec_env import VecEnv
 
-from sb3_td3x import checkpoint, loading, metrics
+from sb3_td3x import checkpoint, loading, metrics, preprocessing
 from sb3_td3x.binding import PredictionBinding, TrainingBinding
 from sb3_td3x.files import replacing
+from sb3_td3x.offline import loop as offline_loop
 from sb3_td3x.policies import Actor, CnnPolicy, Critics, MlpPolicy, MultiInputPolicy, TD3XPolicy
 from sb3_td3x.replay import access
 from sb3_td3x.rollout.algorithm import RolloutAlgorithm
 from sb3_td3x.rollout.wrappers import copy_env, replay_normalizer
-from sb3_td3x.settings import check_settings, own_copy, scheduled
+from sb3_td3x.settings import check_settings, number, own_copy, scheduled, whole_number
 from sb3_td3x.update import Report, Settings, Update
 
 PathOrFile = str | pathlib.Path | io.BufferedIOBase
 FIXED_RULE = "target_rule cannot be changed to or from 'double_q', which has a second actor."
 NETWORKS = ("actor", "actor_target", "critic", "critic_target")
 # What no save or copy takes along.
-REBUILT = ("_training", "_prediction", "_latest", "_stream", "_tripwire", "_journal", "_logger", "_custom_logger")
+REBUILT = ["_training", "_prediction", "_latest", "_logger", "_custom_logger"]
+REBUILT += ["_stream", "_tripwire", "_journal", "_bc_alpha"]  # These last for one run of learning.
 
 
 class TD3X(RolloutAlgorithm):
@@ -72,6 +74,7 @@ class TD3X(RolloutAlgorithm):
     :param critic_learning_rate: a separate rate or schedule for the critics
     :param engine: "compiled", "autograd", or "auto" for the compiled engine wherever it can serve
     :param target_rule: "clipped_double_q", or one of the paper's baselines: "double_dqn" or "double_q"
+    :param prioritized_replay: "lap" to replay large errors more often, or "pal" to weight them more instead
     """
 
     policy_aliases: ClassVar[dict[str, type[BasePolicy]]] = {
@@ -88,8 +91,10 @@ class TD3X(RolloutAlgorithm):
     _prediction: PredictionBinding | None = None
     _saved_generators: dict[str, Any] | None = None  # From a checkpoint, until the run carries on.
     _saved_normalizers: list[Any] | None = None  # From a checkpoint, until there is an env.
+    _preprocessing: preprocessing.Preprocessing | None = None  # From the last save or env, until training goes on.
     _two_actors = False
     _latest: Report | None = None  # From the last update of the actor.
+    _bc_alpha: float | None = None  # Set during learn_offline().
     _custom_logger = False
 
     def __init__(
@@ -124,6 +129,7 @@ class TD3X(RolloutAlgorithm):
         critic_learning_rate: float | Schedule | None = None,
         engine: str = "auto",
         target_rule: str = "clipped_double_q",
+        prioritized_replay: str | None = None,
     ) -> None:
         super().__init__(
             policy=policy,
@@ -158,6 +164,7 @@ class TD3X(RolloutAlgorithm):
         self.critic_learning_rate = critic_learning_rate
         self.engine = engine
         self.target_rule = target_rule
+        self.prioritized_replay = prioritized_replay
         if _init_setup_model:
             self._setup_model()
 
@@ -240,13 +247,19 @@ class TD3X(RolloutAlgorithm):
         if binding.name == "autograd":  # The compiled engine's modules behave the same in either mode.
             self.policy.set_training_mode(True)
         self._update_learning_rate(binding.optimizers)
-        noise = (self.target_policy_noise, self.target_noise_clip)
-        update = Update(engine, Settings(self.tau, self.policy_delay, *noise, self.target_rule), self._rng)
+        self._prime_normalizer()
+        if self.env is not None:
+            self._preprocessing = None  # From here on, the policy is trained on what this env gives.
+        rule = (self.tau, self.policy_delay, self.target_policy_noise, self.target_noise_clip, self.target_rule)
+        update = Update(engine, Settings(*rule, self.prioritized_replay, self._bc_alpha), self._rng)
         critic_losses, actor_losses = [], []
         with np.errstate(all="ignore"):  # Divergence gets one clear error below, and no warnings on the way.
             for _ in range(gradient_steps):
-                report = update.step(access.next_batch(self, engine, batch_size, self._rng), self._n_updates + 1)
+                batch = access.next_batch(self, engine, batch_size, self._rng)
+                report = update.step(batch, self._n_updates + 1)
                 self._n_updates += 1
+                if self.prioritized_replay == "lap":
+                    access.reprioritize(self.replay_buffer, batch, report.errors)
                 critic_losses.append(report.critic_loss)
                 if report.actor_loss is not None:
                     actor_losses.append(report.actor_loss)
@@ -311,13 +324,87 @@ class TD3X(RolloutAlgorithm):
         scaled = self._compiled_prediction(observations) if is_stock else None
         return super()._scaled_prediction(observations) if scaled is None else scaled
 
+    # Logged data in, and a policy out
+
+    def add_transitions(
+        self,
+        observations: Any,
+        actions: Any,
+        rewards: Any,
+        next_observations: Any,
+        terminations: Any,
+        truncations: Any,
+    ) -> None:
+        """Store logged steps, given in the env's own units. A fault is a ``ValueError``, and then nothing is stored.
+
+        Each array has a row for each step, or the leading shape (steps, envs). Dict observations are a dict of arrays.
+
+        :param terminations: True where the episode truly ended
+        :param truncations: True where it was cut short, as by a time limit
+        """
+        from sb3_td3x.offline.transitions import Log, add
+
+        add(self, Log(observations, actions, rewards, next_observations, terminations, truncations))
+
+    def add_minari_dataset(self, dataset: Any) -> None:
+        """Store a ``MinariDataset``, or the local one with that id, as ``add_transitions`` would."""
+        from sb3_td3x.offline.datasets import read_minari
+
+        self.add_transitions(*read_minari(self, dataset))
+
+    def learn_offline(
+        self,
+        gradient_steps: int,
+        callback: MaybeCallback = None,
+        log_interval: int | None = 1000,
+        tb_log_name: str = "TD3",
+        reset_num_timesteps: bool = True,
+        progress_bar: bool = False,
+        *,
+        bc_alpha: float = 2.5,
+    ) -> Self:
+        """Train on the buffer alone, with TD3+BC (Fujimoto and Gu, 2021). The env is not stepped.
+
+        Callbacks, schedules and logs count each update as a timestep. The other arguments are those of ``learn``.
+
+        :param gradient_steps: the number of updates
+        :param log_interval: the number of updates between logs
+        :param bc_alpha: the weight of the critic's value beside cloning the logged actions. At 0 the actor only clones.
+        """
+        gradient_steps, bc_alpha = whole_number("gradient_steps", gradient_steps, 0), number("bc_alpha", bc_alpha)
+        access.require_samples(self.replay_buffer)
+        if self._vec_normalize_env is None:
+            preprocessing.require_unscaled(self)
+        self._start_counting(gradient_steps, reset_num_timesteps, tb_log_name)
+        self._restore_generators(carry_on=not reset_num_timesteps)
+        try:
+            self._bc_alpha = bc_alpha
+            offline_loop.run(self, gradient_steps, self._init_callback(callback), log_interval, progress_bar)
+        finally:
+            del self._bc_alpha
+        return self
+
+    def _is_learning(self) -> bool:
+        return self._stream is not None or self._bc_alpha is not None
+
+    def export(self, path: str | os.PathLike[str]) -> None:
+        """Write one file that maps raw float32 observations to actions in the env's units, for any batch size.
+
+        It includes the normalisation, and is checked against ``predict`` before it is written.
+
+        :param path: a name that ends in ``.onnx``, which needs the ``onnx`` extra, or in ``.pt2``
+        """
+        from sb3_td3x.export import writer
+
+        writer.write(self, path, preprocessing.present(self))
+
     # Saving, loading and copying
 
     def save(
         self, path: PathOrFile, exclude: Iterable[str] | None = None, include: Iterable[str] | None = None
     ) -> None:
         """Write the settings, networks and optimisers in SB3's zip format. A failed save leaves the old file whole."""
-        self._bookmark = self._present_bookmark()
+        self._bookmark, self._preprocessing = self._present_bookmark(), preprocessing.present(self)
         with replacing(path, ".zip") as file:
             super().save(file, exclude, include)
 
@@ -402,12 +489,16 @@ class TD3X(RolloutAlgorithm):
 
     def set_env(self, env: GymEnv, force_reset: bool = True) -> None:
         """Train on another env, which has the same spaces and the same number of envs."""
+        self._preprocessing = preprocessing.present(self)
         super().set_env(env, force_reset)
         assert self.env is not None
         self._restore_statistics(self.env)
 
     def _enter_env(self, env: VecEnv, carry_on: bool) -> None:
         super()._enter_env(env, carry_on)
+        self._restore_generators(carry_on)
+
+    def _restore_generators(self, carry_on: bool) -> None:
         if carry_on and self._saved_generators is not None:
             checkpoint.restore_global_generators(self._saved_generators)
         self._saved_generators = None

@@ -4,15 +4,17 @@ Each loss is stated with its derivative with respect to the network's output, an
 weights. Only operations that NumPy and torch share appear here, so the same lines run on both engines.
 """
 
+from types import ModuleType
 from typing import NamedTuple
 
 import numpy as np
 
+from sb3_td3x import losses
 from sb3_td3x.engines import Array, Engine, Observations
 
 
 class Batch(NamedTuple):
-    """Replayed transitions. Actions are scaled to [-1, 1]; the last three fields have shape (batch,)."""
+    """Replayed transitions. Actions are scaled to [-1, 1]; the last four fields have shape (batch,)."""
 
     observations: Observations
     actions: Array
@@ -20,6 +22,7 @@ class Batch(NamedTuple):
     rewards: Array  # Summed over n steps, with n-step returns.
     terminated: Array  # 1 where the episode truly ended. A time limit is no termination.
     discounts: Array  # gamma ** n, or one number for all rows.
+    indices: np.ndarray | None = None  # Where the default buffer holds them.
 
 
 class Settings(NamedTuple):
@@ -28,6 +31,8 @@ class Settings(NamedTuple):
     target_policy_noise: float
     target_noise_clip: float
     target_rule: str = "clipped_double_q"  # One of TARGET_RULES.
+    prioritized_replay: str | None = None  # One of losses.PRIORITIZED_LOSSES.
+    bc_alpha: float | None = None  # Set for offline learning.
 
 
 class Report(NamedTuple):
@@ -35,11 +40,19 @@ class Report(NamedTuple):
 
     critic_loss: Array
     values: Array  # Of the replayed actions, with shape (critics, batch).
+    errors: Array  # The values less their targets.
     actor_loss: Array | None = None
     actions: Array | None = None  # The actor's own.
 
 
 TARGET_RULES = ("clipped_double_q", "double_dqn", "double_q")  # Each is a method of Update.
+TINY = 1e-12  # Stands in for a divisor of 0.
+
+
+def squared_error(xp: ModuleType, errors: Array) -> tuple[Array, Array]:
+    """The paper's critic loss, ``mean(error ** 2)``, summed over the critics, and its derivative."""
+    size = errors.shape[1]
+    return (errors * errors).sum() / size, errors * (2 / size)
 
 
 class Update:
@@ -49,15 +62,16 @@ class Update:
         self.engine, self.settings, self.rng = engine, settings, rng
         self.xp, self.actors, self.critics = engine.xp, engine.actors, engine.critics
         self.next_value = getattr(self, settings.target_rule)
+        self.critic_loss = losses.PRIORITIZED_LOSSES.get(settings.prioritized_replay or "", squared_error)
 
     def step(self, batch: Batch, count: int) -> Report:
         """Make update number ``count``, counting from 1."""
-        critic_loss, values = self.fit_critics(batch, self.td_target(batch))
+        fit = self.fit_critics(batch, self.td_target(batch))
         if count % self.settings.policy_delay != 0:  # Delayed policy updates (section 5.2).
-            return Report(critic_loss, values)
-        results = [self.improve_actor(index, batch.observations) for index in range(len(self.actors))]
+            return Report(*fit)
+        results = [self.improve_actor(index, batch) for index in range(len(self.actors))]
         self.move_targets()
-        return Report(critic_loss, values, *results[0])
+        return Report(*fit, *results[0])
 
     def td_target(self, batch: Batch) -> Array:
         """``y = r + gamma * V(s')``, where the target rule estimates V."""
@@ -74,20 +88,27 @@ class Update:
         noise = sigma * self.engine.asarray(self.rng.standard_normal(actions.shape, np.float32))
         return (actions + noise.clip(-c, c)).clip(-1, 1)
 
-    def fit_critics(self, batch: Batch, targets: Array) -> tuple[Array, Array]:
-        """Each critic descends ``mean((Q_i(s, a) - y) ** 2)``. Returns the sum of these losses, and the values."""
+    def fit_critics(self, batch: Batch, targets: Array) -> tuple[Array, Array, Array]:
+        """Each critic descends its loss on ``Q_i(s, a) - y``. Returns the losses' sum, the values and the errors."""
         values = self.critics.evaluate(batch.observations, batch.actions)
-        errors, size = values - targets, values.shape[1]
-        self.critics.descend(errors * (2 / size))
-        return (errors * errors).sum() / size, values
+        errors = values - targets
+        loss, gradient = self.critic_loss(self.xp, errors)
+        self.critics.descend(gradient)
+        return loss, values, errors
 
-    def improve_actor(self, index: int, observations: Observations) -> tuple[Array, Array]:
-        """The policy gradient: actor i descends ``-mean(Q_i(s, actor_i(s)))``. Returns that loss, and the actions."""
+    def improve_actor(self, index: int, batch: Batch) -> tuple[Array, Array]:
+        """The policy gradient: actor i descends ``-mean(Q_i(s, actor_i(s)))``. Returns its loss, and the actions."""
         actor = self.actors[index]
-        actions = actor.evaluate(observations)
-        values = self.critics.evaluate_one(index, observations, actions)
-        actor.descend(self.critics.action_gradient(self.xp.full_like(values, -1 / len(values))))
-        return -values.sum() / len(values), actions
+        actions = actor.evaluate(batch.observations)
+        values = self.critics.evaluate_one(index, batch.observations, actions)
+        loss = -values.sum() / len(values)
+        gradient = self.critics.action_gradient(self.xp.full_like(values, -1 / len(values)))
+        if self.settings.bc_alpha is not None:  # TD3+BC (Fujimoto and Gu, 2021): also stay near the logged actions.
+            weight = self.settings.bc_alpha / abs(values).mean().clip(TINY, None)
+            cloning_loss, cloning_gradient = losses.cloning(actions, batch.actions)
+            loss, gradient = weight * loss + cloning_loss, weight * gradient + cloning_gradient
+        actor.descend(gradient)
+        return loss, actions
 
     def move_targets(self) -> None:
         """``target = tau * network + (1 - tau) * target``, for every network."""

@@ -8,6 +8,7 @@ import gymnasium as gym
 import numpy as np
 import torch
 from gymnasium import spaces
+from hypothesis import strategies as st
 from stable_baselines3 import TD3
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.logger import Logger
@@ -19,6 +20,9 @@ from sb3_td3x.observations import each, parts
 
 ROOT = Path(__file__).parent.parent
 NETWORKS = ("actor", "critic", "actor_target", "critic_target")
+
+boxes = st.lists(st.integers(1, 9), min_size=1, max_size=2).map(lambda shape: spaces.Box(-5, 5, tuple(shape)))
+observation_spaces = boxes | st.dictionaries(st.sampled_from("abc"), boxes, min_size=1).map(spaces.Dict)
 
 
 class Ledger(gym.Env):
@@ -134,6 +138,33 @@ def returns(steps, gamma=0.99, n_steps=1):
             total, count, last, ended = total + gamma**count * reward, count + 1, after, terminated
         rows.append(as_row(observation, action, total, last, ended, gamma**count))
     return rows
+
+
+def logged(env, count):
+    """A Ledger's next steps, under random actions."""
+    rng = np.random.default_rng(0)
+    for _ in range(count):
+        if env.time % env.length == 0:
+            env.reset()
+        env.step(rng.uniform(-1, 1, 1).astype(np.float32))
+    return env.served[-count:]
+
+
+def as_log(steps):
+    """Served steps, as the arguments of ``add_transitions``. Ledgers end their episodes after five steps by default."""
+    columns = [each(lambda *rows: np.array(rows), *column) for column in zip(*steps, strict=True)]
+    return [*columns, np.array([joined(step[3])[-1] == 5 and not step[4] for step in steps])]
+
+
+def exported(path):
+    """An exported file, as a function from NumPy observations to actions."""
+    if path.suffix == ".pt2":
+        module = torch.export.load(path).module()
+        return lambda observations: module(each(torch.from_numpy, observations)).numpy()
+    import onnxruntime
+
+    session = onnxruntime.InferenceSession(path)
+    return lambda seen: session.run(None, seen if isinstance(seen, dict) else {"observation": seen})[0]
 
 
 def assert_same_rows(found, expected):

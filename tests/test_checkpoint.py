@@ -33,6 +33,8 @@ RUNS = {
     "one env": (pendulums, {"learning_rate": decaying, "exploration_noise": decaying}),
     "wrappers": (lambda: VecMonitor(VecFrameStack(VecNormalize(pendulums(2)), 2)), {}),
     "full ring": (pendulums, {"buffer_size": 16, "n_steps": 3, "optimize_memory_usage": True, "train_freq": 3}),
+    "priorities": (pendulums, {"prioritized_replay": "lap", "buffer_size": 50}),
+    "normaliser": (lambda: pendulums(2), {"policy_kwargs": {"normalize_observations": True}}),
     "noise state": (lambda: pendulums(3), {"action_noise": OrnsteinUhlenbeckActionNoise(np.zeros(1), np.ones(1))}),
     "subprocesses": (lambda: pendulums(2, vec_env_cls=SubprocVecEnv, vec_env_kwargs={"start_method": "fork"}), {}),
     "MuJoCo": (lambda: VecNormalize(make_vec_env("Hopper-v5", 2)), {"engine": "autograd"}),

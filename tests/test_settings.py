@@ -30,6 +30,7 @@ BAD = {
     "seed": [-1, 2**32, 0.5],
     "engine": ["fast"],
     "target_rule": ["min"],
+    "prioritized_replay": [True, "per"],
     "action_noise": [0.1, NormalActionNoise(np.zeros(4), np.ones(4))],
     "optimize_memory_usage": ["no"],
     "replay_buffer_class": ["HerReplayBuffer"],
@@ -53,7 +54,15 @@ def test_bad_value_is_named_at_construction_and_at_load(saved, name, value):
 
 
 @pytest.mark.parametrize(
-    "policy_kwargs", [{"n_critics": 0}, {"net_arch": [0]}, {"net_arch": [8.5]}, {"net_arch": {"pi": [8]}}, {"nets": 1}]
+    "policy_kwargs",
+    [
+        {"n_critics": 0},
+        {"net_arch": [0]},
+        {"net_arch": [8.5]},
+        {"net_arch": {"pi": [8]}},
+        {"nets": 1},
+        {"normalize_observations": "no"},
+    ],
 )
 def test_bad_policy_setting_is_named(policy_kwargs):
     with pytest.raises(ValueError, match=next(iter(policy_kwargs))):

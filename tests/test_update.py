@@ -8,13 +8,23 @@ from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from torch import nn
 
 from sb3_td3x.update import Batch, Settings, Update
-from tests.support import NETWORKS, Draws, Ledger, Spaces, assert_train_alike, set_layer, small, twins, weights
+from tests.support import (
+    NETWORKS,
+    Draws,
+    Ledger,
+    Spaces,
+    assert_train_alike,
+    observation_spaces,
+    set_layer,
+    small,
+    twins,
+    weights,
+)
 
 widths = st.lists(st.integers(1, 150), max_size=3)
-boxes = st.lists(st.integers(1, 9), min_size=1, max_size=2).map(lambda shape: spaces.Box(-5, 5, tuple(shape)))
 problems = st.fixed_dictionaries(
     {
-        "observations": boxes | st.dictionaries(st.sampled_from("abc"), boxes, min_size=1).map(spaces.Dict),
+        "observations": observation_spaces,
         "n_actions": st.integers(1, 19),
         "size": st.integers(1, 140),
         "policy_kwargs": st.fixed_dictionaries(

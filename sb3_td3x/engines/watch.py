@@ -37,14 +37,12 @@ class Watch:
     def __init__(
         self, modules: Sequence[nn.Module], optimizers: Sequence[torch.optim.Optimizer], attributes: Sequence[str]
     ) -> None:
-        parts = [part for module in modules for part in module.modules()]
+        parts = [*dict.fromkeys(part for module in modules for part in module.modules())]
         groups = [group for optimizer in optimizers for group in optimizer.param_groups]
         states = [state for optimizer in optimizers for state in optimizer.state.values()]
-        self._parameters = [parameter for module in modules for parameter in module.parameters()]
+        self._weights = [item for part in parts for item in (*part.parameters(False), *part.buffers(False))]
         self._trained = [parameter for group in groups for parameter in group["params"]]
-        self._tensors = self._parameters + [
-            item for state in states for item in state.values() if torch.is_tensor(item)
-        ]
+        self._tensors = self._weights + [item for state in states for item in state.values() if torch.is_tensor(item)]
         self._namespaces = [vars(item) for item in (*parts, *optimizers)]  # They grow when a method is replaced.
 
         entries = [(vars(module), name) for module in modules for name in attributes if name in vars(module)]
@@ -55,6 +53,7 @@ class Watch:
         containers = [*GLOBAL_HOOKS, *states, *(owner.get(key) for owner, key in entries)]
         containers += [getattr(part, name) for part in parts for name in ("_parameters", *MODULE_HOOKS)]
         containers += [part._modules for part in parts if part._modules or isinstance(part, nn.Sequential)]
+        containers += [part._buffers for part in parts if part._buffers]
         containers += [getattr(optimizer, name, None) for optimizer in optimizers for name in OPTIMIZER_HOOKS]
         containers += [getattr(parameter, name) for parameter in self._trained for name in TENSOR_HOOKS]
         containers = [container for container in containers if isinstance(container, dict | list)]
@@ -70,8 +69,8 @@ class Watch:
     def _facts(self) -> list[Any]:
         return [
             *map(Tensor.data_ptr, self._tensors),
-            *map(Tensor.is_contiguous, self._parameters),
-            *map(Tensor.numel, self._parameters),
+            *map(Tensor.is_contiguous, self._weights),
+            *map(Tensor.numel, self._weights),
             *map(_training_flags, self._trained),
             *map(len, self._namespaces),
         ]

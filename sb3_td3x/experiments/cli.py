@@ -7,15 +7,18 @@ from typing import Any
 
 import torch
 
+from sb3_td3x import extras
 from sb3_td3x.experiments import demo
 from sb3_td3x.experiments.bench import run as bench
 
 
 def _study(**options: Any) -> None:
-    try:
-        from sb3_td3x.experiments.study.run import run
-    except ModuleNotFoundError as error:
-        raise SystemExit(f"Studies need {error.name}: run pip install '.[study]' in the sb3-td3x folder.") from None
+    extras.require("sb3_td3x.experiments.study.run", "study").run(**options)
+
+
+def _export(**options: Any) -> None:
+    from sb3_td3x.export.command import run
+
     run(**options)
 
 
@@ -46,8 +49,17 @@ def main(arguments: Sequence[str] | None = None) -> None:
     )
     command.set_defaults(run=_study)
 
+    command = commands.add_parser("export", help="write a saved policy as one file, with its normalisation")
+    command.add_argument("source", type=Path, help="a model, a checkpoint or an rl-zoo3 run's folder, that you trust")
+    command.add_argument("output", type=Path, help="a name that ends in .onnx or .pt2")
+    command.add_argument("--vec-normalize", metavar="FILE", help="a saved VecNormalize, or 'none' (found by itself)")
+    command.set_defaults(run=_export)
+
     options = vars(parser.parse_args(arguments))
     for count in options.keys() & {"episodes", "rounds", "workers"}:
         if options[count] < 1:
             parser.error(f"--{count} must be at least 1, got {options[count]}")
-    options.pop("run")(**options)
+    try:
+        options.pop("run")(**options)
+    except extras.MissingExtraError as error:
+        raise SystemExit(str(error)) from None

@@ -2,6 +2,7 @@
 
 import math
 import warnings
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -11,13 +12,15 @@ from stable_baselines3 import HerReplayBuffer
 from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.preprocessing import get_action_dim, get_obs_shape
 
-from sb3_td3x.engines import Engine
+from sb3_td3x import losses
+from sb3_td3x.engines import Array, Engine
 from sb3_td3x.observations import each, parts
-from sb3_td3x.replay.buffer import DEFAULT_CLASSES, Buffer, stored_dtypes
-from sb3_td3x.replay.transfer import TRANSFERABLE, check_shapes, transfer
+from sb3_td3x.replay import transfer
+from sb3_td3x.replay.buffer import DEFAULT_CLASSES, Buffer, flat, stored_dtypes
 from sb3_td3x.update import Batch
 
 _DEFAULT_CLASSES = frozenset(DEFAULT_CLASSES.values())
+_STOCK_CLASSES = frozenset((*transfer.TRANSFERABLE, HerReplayBuffer))  # They sample only what was added.
 
 
 def _check_memory(model: Any, size: int, keep_float64: bool) -> None:
@@ -58,9 +61,9 @@ def adopt(model: Any, saved: Any) -> Any:
     """A loaded buffer, made to fit the model."""
     if not isinstance(saved, ReplayBuffer):
         raise ValueError(f"The file holds a {type(saved).__name__}, not a replay buffer.")
-    check_shapes(saved, get_obs_shape(model.observation_space), get_action_dim(model.action_space))
-    if model.replay_buffer_class is None and type(saved) in TRANSFERABLE:
-        saved = transfer(saved, lambda least_size: make_buffer(model, least_size), model.n_envs)
+    transfer.check_shapes(saved, get_obs_shape(model.observation_space), get_action_dim(model.action_space))
+    if model.replay_buffer_class is None and type(saved) in transfer.TRANSFERABLE:
+        saved = transfer.moved(saved, lambda least_size: make_buffer(model, least_size), model.n_envs)
     if saved.n_envs != model.n_envs:
         raise ValueError(
             f"The saved {type(saved).__name__} was filled by {saved.n_envs} envs, and the model has {model.n_envs}. "
@@ -101,11 +104,32 @@ def _is_default(buffer: Any) -> bool:
     return type(buffer) in _DEFAULT_CLASSES and "sample" not in vars(buffer)
 
 
-def require_samples(buffer: Any) -> None:
+def require_buffer(buffer: Any) -> None:
     if buffer is None or (isinstance(buffer, HerReplayBuffer) and buffer.env is None):
-        raise ValueError("HerReplayBuffer asks the env for rewards: pass one to load() or set_env() before train().")
-    if _is_default(buffer) and not buffer.size():
-        raise ValueError("The replay buffer is empty: call learn() or load_replay_buffer() before train().")
+        raise ValueError("HerReplayBuffer asks the env for rewards: first pass one to load() or set_env().")
+
+
+def require_samples(buffer: Any) -> None:
+    require_buffer(buffer)
+    if "sample" not in vars(buffer) and type(buffer) in _STOCK_CLASSES and not buffer.size():
+        raise ValueError("The replay buffer is empty: first call learn(), add_transitions() or load_replay_buffer().")
+
+
+def extend(buffer: Any, history: dict[str, Any]) -> None:
+    """Store a history, with a break on either side. A buffer of another class is given one step at a time."""
+    if type(buffer) in _DEFAULT_CLASSES:
+        transfer.extend(buffer, history)
+        return
+    if buffer.optimize_memory_usage:
+        raise ValueError(f"With optimize_memory_usage, {type(buffer).__name__} would store false steps at each break.")
+    mark_break(buffer)
+    breaks = ~history["continues"] & ~history["dones"] & buffer.handle_timeout_termination
+    dones, timeouts = history["dones"] | breaks, history["timeouts"] | breaks
+    fields = [history[name] for name in ("observations", "next_observations", "actions", "rewards")]
+    for row in range(len(dones)):
+        infos = [{"TimeLimit.truncated": timeout} for timeout in timeouts[row].tolist()]
+        buffer.add(*(each(itemgetter(row), field) for field in fields), dones[row], infos)
+    mark_break(buffer)
 
 
 def next_batch(model: Any, engine: Engine, batch_size: int, rng: np.random.Generator) -> Batch:
@@ -114,8 +138,11 @@ def next_batch(model: Any, engine: Engine, batch_size: int, rng: np.random.Gener
     if _is_default(buffer):
         if model.replay_buffer_class is None:
             buffer.gamma, buffer.n_steps = model.gamma, model.n_steps
-        batch = buffer.draw(batch_size, rng, normalizer)
-        return batch if engine.xp is np else Batch(*map(engine.asarray, batch))
+        draw = buffer.draw_by_priority if model.prioritized_replay == "lap" else buffer.draw
+        batch = buffer.gather(draw(batch_size, rng), normalizer)
+        return batch if engine.xp is np else Batch._make([*map(engine.asarray, batch[:-1]), batch.indices])
+    if model.prioritized_replay == "lap":
+        raise ValueError(f"prioritized_replay='lap' cannot draw through {type(buffer).__name__}.sample. Use 'pal'.")
     samples = buffer.sample(batch_size, env=normalizer)
     discounts = getattr(samples, "discounts", None)
     return Batch(
@@ -126,3 +153,14 @@ def next_batch(model: Any, engine: Engine, batch_size: int, rng: np.random.Gener
         terminated=engine.asarray(samples.dones).reshape(-1),
         discounts=model.gamma if discounts is None else engine.asarray(discounts).reshape(-1),
     )
+
+
+def reprioritize(buffer: Buffer, batch: Batch, errors: Array) -> None:
+    """Give a batch's transitions the priorities of their latest TD errors."""
+    errors = errors if isinstance(errors, np.ndarray) else errors.numpy(force=True)
+    buffer.prioritize(batch.indices, losses.priorities(np, errors))  # type: ignore[arg-type]
+
+
+def stored_observations(buffer: Any) -> Any:
+    """The filled part of the observations, with one leading axis."""
+    return each(lambda part: flat(part[: buffer.size()]), buffer.observations)

@@ -10,11 +10,11 @@ from stable_baselines3.common.buffers import BaseBuffer, DictReplayBuffer, NStep
 from stable_baselines3.common.type_aliases import DictReplayBufferSamples, ReplayBufferSamples
 
 from sb3_td3x.files import check_format
-from sb3_td3x.observations import each, parts
+from sb3_td3x.observations import each, from_parts, parts, space_parts
 from sb3_td3x.update import Batch
 
 FORMAT = 1  # Of a pickled buffer. Pickles also name the classes below, which must therefore stay in this module.
-ARRAYS = ("observations", "next_observations", "actions", "rewards", "dones", "timeouts", "continues")
+ARRAYS = ("observations", "next_observations", "actions", "rewards", "dones", "timeouts", "continues", "priorities")
 
 
 def flat(array: np.ndarray) -> np.ndarray:
@@ -41,7 +41,7 @@ def stored_dtypes(space: spaces.Space, keep_float64: bool) -> Any:
     def dtype(part: Any) -> Any:
         return np.dtype(np.float32) if part.dtype == np.float64 and not keep_float64 else part.dtype
 
-    return each(dtype, space.spaces if isinstance(space, spaces.Dict) else space)
+    return each(dtype, from_parts(space_parts(space)))
 
 
 class Buffer(ReplayBuffer):
@@ -58,6 +58,8 @@ class Buffer(ReplayBuffer):
 
     observations: Any
     next_observations: Any
+    priorities: np.ndarray  # Made by the first ``prioritize``. A 0 stands for ``top_priority``, which new rows have.
+    top_priority = 0.0  # The highest that has been given.
 
     def __init__(
         self,
@@ -130,6 +132,8 @@ class Buffer(ReplayBuffer):
             self.continues[row - 1] = unbroken and _same_envs(self.next_observations, row - 1, self.observations, row)
             _put(self.next_observations, row, next_obs)
         self.continues[row] = False
+        if self.top_priority:
+            self.priorities[row] = 0
         self.actions[row], self.rewards[row], self.dones[row] = action, reward, done
         for env, info in enumerate(infos):
             self.timeouts[row, env] = bool(self.handle_timeout_termination and info.get("TimeLimit.truncated"))
@@ -157,11 +161,31 @@ class Buffer(ReplayBuffer):
                 parts(found)[key][place] = part
         return found
 
-    def draw(self, batch_size: int, rng: Any, normalizer: Any = None) -> Batch:
-        """Sample uniformly, as NumPy arrays."""
+    def draw(self, count: int, rng: Any) -> np.ndarray:
+        """Flat indices, drawn uniformly."""
         if not self.size():
             raise ValueError("An empty replay buffer cannot be sampled.")
-        return self.gather((rng.random(batch_size) * (self.size() * self.n_envs)).astype(np.intp), normalizer)
+        return (rng.random(count) * (self.size() * self.n_envs)).astype(np.intp)
+
+    def draw_by_priority(self, count: int, rng: Any) -> np.ndarray:
+        """Flat indices, drawn in proportion to their priorities.
+
+        Priorities are at least 1 and seldom above 10, so rejecting uniform draws is cheaper than keeping a sum tree.
+        """
+        if not self.top_priority:
+            return self.draw(count, rng)
+        candidates = self.draw(round(count * self.top_priority), rng)  # About enough, even if all priorities are 1.
+        priorities = self.priorities.take(candidates)
+        is_rejected = (priorities > 0) & (priorities <= rng.random(len(candidates)) * self.top_priority)
+        kept = candidates[~is_rejected]
+        return kept[:count] if len(kept) >= count else np.append(kept, self.draw_by_priority(count - len(kept), rng))
+
+    def prioritize(self, indices: np.ndarray, priorities: np.ndarray) -> None:
+        """Give priorities of 1 or more to the transitions at some flat indices."""
+        if not self.top_priority:
+            self.priorities = np.zeros(self.rewards.shape, np.float32)
+        self.priorities.put(indices, priorities)
+        self.top_priority = max(1.0, self.top_priority, float(priorities.max()))
 
     def gather(self, first: np.ndarray, normalizer: Any = None) -> Batch:
         """The n-step transitions that start at some flat indices."""
@@ -179,11 +203,12 @@ class Buffer(ReplayBuffer):
             rewards=rewards,
             terminated=self.dones.take(last) * (1 - self.timeouts.take(last)),
             discounts=discounts,
+            indices=first,
         )
 
     def sample(self, batch_size: int, env: Any = None) -> Any:
         """SB3's interface: tensors, drawn with NumPy's global generator so that looking disturbs no run."""
-        return self._as_samples(self.draw(batch_size, np.random, env))
+        return self._as_samples(self.gather(self.draw(batch_size, np.random), env))
 
     def _get_samples(self, batch_inds: np.ndarray, env: Any = None) -> Any:
         envs = np.random.randint(self.n_envs, size=len(batch_inds))

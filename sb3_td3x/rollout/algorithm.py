@@ -6,6 +6,7 @@ from collections import deque
 from typing import Any, Self
 
 import numpy as np
+from stable_baselines3.common.buffers import BaseBuffer
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.noise import ActionNoise, VectorizedActionNoise
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
@@ -14,6 +15,7 @@ from stable_baselines3.common.utils import configure_logger, should_collect_more
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize, unwrap_vec_normalize
 
 from sb3_td3x import exploration
+from sb3_td3x.normalization import Normalizer
 from sb3_td3x.replay import access
 from sb3_td3x.replay.buffer import Buffer
 from sb3_td3x.rollout.bookmark import Bookmark, Journal, Tripwire
@@ -45,6 +47,27 @@ class RolloutAlgorithm(OffPolicyAlgorithm):
     @replay_buffer.setter
     def replay_buffer(self, buffer: Any) -> None:
         vars(self)["replay_buffer"] = buffer
+
+    @property
+    def _normalizer(self) -> Normalizer | None:
+        """The policy's own. Asking a module for an attribute that it lacks would be slow."""
+        return self.policy._modules.get("normalizer")  # type: ignore[return-value]
+
+    def _prepare_buffer(self) -> None:
+        """Get ready to store transitions."""
+        if isinstance(self.replay_buffer, Buffer) and isinstance(self._vec_normalize_env, VecNormalize):
+            self.replay_buffer.keep_float64()
+        self._prime_normalizer()
+
+    def _prime_normalizer(self) -> None:
+        """Show a normaliser that has seen nothing yet what was loaded or put into the buffer."""
+        if self._normalizer is not None and self._normalizer.is_blank() and self.replay_buffer.size():
+            self._show_normalizer(access.stored_observations(self.replay_buffer))
+
+    def _show_normalizer(self, stored: Any) -> None:
+        """Count observations in, given as the buffer holds them."""
+        if self._normalizer is not None:
+            self._normalizer.update(BaseBuffer._normalize_obs(stored, self._vec_normalize_env))
 
     def _is_trained(self) -> bool:
         # set_parameters() brings the optimisers' state without the count of updates.
@@ -126,6 +149,12 @@ class RolloutAlgorithm(OffPolicyAlgorithm):
     ) -> tuple[int, BaseCallback]:
         assert self.env is not None, "The model has no env: pass one to load() or set_env()."
         # SB3's own version would reset the noise, and the env without noting how, so this replaces it whole.
+        self._start_counting(total_timesteps, reset_num_timesteps, tb_log_name)
+        self._enter_env(self.env, carry_on=not reset_num_timesteps)
+        return self._total_timesteps, self._init_callback(callback, progress_bar)
+
+    def _start_counting(self, steps: int, reset_num_timesteps: bool, tb_log_name: str) -> None:
+        """Set up the counters, the schedules and the log for a run of that many more steps."""
         if reset_num_timesteps:
             self.num_timesteps = self._episode_num = 0
         if reset_num_timesteps or self.ep_info_buffer is None:
@@ -133,12 +162,10 @@ class RolloutAlgorithm(OffPolicyAlgorithm):
         self.ep_info_buffer = deque(self.ep_info_buffer, self._stats_window_size)
         self.ep_success_buffer = deque(self.ep_success_buffer or (), self._stats_window_size)
         self.start_time, self._num_timesteps_at_start = time.time_ns(), self.num_timesteps
-        self._total_timesteps = total_timesteps = self.num_timesteps + total_timesteps
-        self._update_current_progress_remaining(self.num_timesteps, total_timesteps)
-        self._enter_env(self.env, carry_on=not reset_num_timesteps)
+        self._total_timesteps = self.num_timesteps + steps
+        self._update_current_progress_remaining(self.num_timesteps, self._total_timesteps)
         if not self._custom_logger:
             self._logger = configure_logger(self.verbose, self.tensorboard_log, tb_log_name, reset_num_timesteps)
-        return total_timesteps, self._init_callback(callback, progress_bar)
 
     def _enter_env(self, env: VecEnv, carry_on: bool) -> None:
         """Carry on with the episodes in progress if the env is where they were left, and otherwise begin new ones."""
@@ -147,8 +174,7 @@ class RolloutAlgorithm(OffPolicyAlgorithm):
         self._stream, self._tripwire = Stream(env), Tripwire(env)
         self._vec_normalize_env = self._stream.normalizer
         self.action_noise = exploration.noise_for_envs(self.action_noise, env.num_envs)
-        if isinstance(self.replay_buffer, Buffer) and isinstance(self._vec_normalize_env, VecNormalize):
-            self.replay_buffer.keep_float64()
+        self._prepare_buffer()
         if bookmark is not None and bookmark.resume(env, self._may_replay):
             self._journal, self._stream.base_observations = bookmark.journal, bookmark.observations
         else:
@@ -252,6 +278,7 @@ class RolloutAlgorithm(OffPolicyAlgorithm):
         observations = self._stream.stored_observations(new_obs)
         next_observations, reward = self._stream.stored_outcome(observations, reward, dones, infos)
         replay_buffer.add(self._last_original_obs, next_observations, buffer_action, reward, dones, infos)
+        self._show_normalizer(self._last_original_obs)
         if self._last_obs is not None:  # A callback's set_env() clears it, to ask for a reset.
             self._last_obs, self._last_original_obs = new_obs, observations
 

@@ -70,6 +70,10 @@ def layers(env: VecEnv) -> list[Any]:
     return found
 
 
+def normalizers(env: VecEnv | None) -> list[VecNormalize]:
+    return [] if env is None else [layer for layer in layers(env) if isinstance(layer, VecNormalize)]
+
+
 def gym_layers(env: gym.Env) -> list[Any]:
     return [env, *gym_layers(env.env)] if isinstance(env, gym.Wrapper) else [env]
 

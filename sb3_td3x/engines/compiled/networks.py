@@ -119,8 +119,8 @@ class CompiledCritics(_Network):
 
     def evaluate_one(self, index: int, observations: Observations, actions: np.ndarray) -> np.ndarray:
         if index not in self.singles or len(actions) > self.singles[index].capacity:
-            shapes, networks = self.trainable.mlps
-            self.singles[index] = GradientSpace(Mlps(shapes, [networks[index]]), len(actions))
+            mlps = self.trainable.mlps
+            self.singles[index] = GradientSpace(mlps._replace(networks=[mlps.networks[index]]), len(actions))
         self.single = self.singles[index]
         return self.single.evaluate(Pass.FORWARD, observations, actions)[0, :, 0]
 

@@ -4,12 +4,11 @@ from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from gymnasium import spaces
-from stable_baselines3.common.preprocessing import is_image_space
 from stable_baselines3.common.torch_layers import CombinedExtractor, FlattenExtractor
 from torch import Tensor, nn
 
 from sb3_td3x.engines.watch import GLOBAL_HOOKS, MODULE_HOOKS, OPTIMIZER_HOOKS, TENSOR_HOOKS
+from sb3_td3x.normalization import NormalizedExtractor, Normalizer, is_vector
 
 Shapes = dict[str | None, tuple[int, ...]]  # An observation's parts in feature order. A lone array has the key None.
 
@@ -29,6 +28,7 @@ class Mlps(NamedTuple):
 
     shapes: Shapes
     networks: list[list[Layer]]
+    normalizer: Normalizer | None = None  # Of the flattened observation.
 
     def parameters(self) -> list[Tensor]:
         return [tensor for network in self.networks for layer in network for tensor in (layer.weight, layer.bias)]
@@ -65,8 +65,7 @@ def _require_plain_memory(tensor: Tensor, shape: Sequence[int]) -> None:
     require(tensor.shape == tuple(shape) and tensor.numel(), f"a tensor's shape {tuple(tensor.shape)} does not fit")
 
 
-def _read_shapes(model: Any) -> Shapes:
-    extractor, space = model.features_extractor, model.observation_space
+def _read_shapes(extractor: Any, space: Any) -> Shapes:
     require(type(extractor) in (FlattenExtractor, CombinedExtractor), f"the extractor is a {type(extractor).__name__}")
     parts: dict[str | None, tuple[Any, nn.Module]]
     if isinstance(extractor, CombinedExtractor):
@@ -75,9 +74,23 @@ def _read_shapes(model: Any) -> Shapes:
         parts = {None: (space, extractor.flatten)}
     for subspace, part in parts.values():
         require(type(part) is nn.Flatten, f"the extractor contains a {type(part).__name__}")
-        require(isinstance(subspace, spaces.Box | spaces.MultiBinary), f"an observation is {type(subspace).__name__}")
-        require(not is_image_space(subspace), "an observation is an image")
+        require(is_vector(subspace), f"an observation is discrete or an image: {subspace}")
     return {key: subspace.shape for key, (subspace, _) in parts.items()}
+
+
+def _count_features(shapes: Shapes) -> int:
+    return sum(torch.Size(shape).numel() for shape in shapes.values())
+
+
+def _read_features(extractor: Any, space: Any) -> tuple[Shapes, Normalizer | None]:
+    if type(extractor) is not NormalizedExtractor:
+        return _read_shapes(extractor, space), None
+    shapes, normalizer = _read_shapes(extractor.extractor, space), extractor.normalizer
+    require(type(normalizer) is Normalizer, f"the normaliser is a {type(normalizer).__name__}")
+    require([*normalizer.shapes.items()] == [*shapes.items()], "the normaliser does not fit the observations")
+    for statistic in (normalizer.mean, normalizer.scale):
+        _require_plain_memory(statistic, (_count_features(shapes),))
+    return shapes, normalizer
 
 
 def _read_layers(network: Any, n_in: int, n_out: int) -> list[Layer]:
@@ -103,9 +116,9 @@ def read_mlps(model: Any, networks: Sequence[nn.Module], n_actions: int, n_out: 
     """Read the ``networks`` that ``model`` applies to its features and to ``n_actions`` further inputs."""
     for module in (*model.modules(), *networks):
         require_untouched(module)
-    shapes = _read_shapes(model)
-    n_in = sum(torch.Size(shape).numel() for shape in shapes.values()) + n_actions
-    mlps = Mlps(shapes, [_read_layers(network, n_in, n_out) for network in networks])
+    shapes, normalizer = _read_features(model.features_extractor, model.observation_space)
+    n_in = _count_features(shapes) + n_actions
+    mlps = Mlps(shapes, [_read_layers(network, n_in, n_out) for network in networks], normalizer)
     # Targets are paired with their networks in the order of parameters().
     require(list(map(id, mlps.parameters())) == list(map(id, model.parameters())), "parameters are shared or reordered")
     return mlps
@@ -115,7 +128,8 @@ def read_trainable(mlps: Mlps, targets: Mlps, optimizer: torch.optim.Optimizer) 
     """Require that the MLPs match each other and their targets, and that plain Adam trains all their parameters."""
     first, *others = mlps.outlines()
     require(all(outline == first for outline in others), "the networks differ in shape from each other")
-    require((mlps.outlines(), mlps.shapes) == (targets.outlines(), targets.shapes), "a target differs from its network")
+    ours, theirs = ((one.outlines(), one.shapes, one.normalizer) for one in (mlps, targets))
+    require(ours == theirs, "a target differs from its network")
     parameters = mlps.parameters()
     tensors = parameters + targets.parameters()
     require(len({tensor.data_ptr() for tensor in tensors}) == len(tensors), "layers share their weights")

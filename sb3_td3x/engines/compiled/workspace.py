@@ -12,6 +12,7 @@ from sb3_td3x.engines.compiled.kernels.memory import CACHE_LINE, FLOAT
 from sb3_td3x.engines.compiled.kernels.records import ADAM_SETTINGS, LAYER, LINEAR, RELU, TANH, TASK, Pass, row_stride
 from sb3_td3x.engines.compiled.kernels.team import MOST_THREADS, team
 from sb3_td3x.engines.compiled.support import Mlps
+from sb3_td3x.normalization import LIMIT
 
 ACTIVATIONS: dict[type[nn.Module] | None, int] = {None: LINEAR, nn.ReLU: RELU, nn.Tanh: TANH}
 # Below either of these for each thread, moving the data between cores costs more than another core saves.
@@ -73,6 +74,9 @@ class Workspace:
         self.task, self._task_address = record[0], record.ctypes.data
         self.task["layers"], self.task["n_actions"] = self.table.ctypes.data, self.actions.shape[1]
         self.task["networks"], self.task["depth"] = self.table.shape
+        if mlps.normalizer is not None:
+            self.task["shift"], self.task["scale"] = mlps.normalizer.mean.data_ptr(), mlps.normalizer.scale.data_ptr()
+            self.task["limit"] = LIMIT
         self.adam_settings = record.view(np.float64)[: len(ADAM_SETTINGS)]
         self.rows, self._useful_threads, self._threads = 0, 1, 1
 
@@ -94,6 +98,8 @@ class Workspace:
             columns[:rows] = (observations if key is None else observations[key]).reshape(rows, columns.shape[1])
         if actions is not None:
             self.actions[:rows] = actions
+        if self.mlps.normalizer is not None:
+            team.run(Pass.NORMALIZE, self._task_address, threads=1)
         self.run(kind)
         return self.outputs[-1][:, :rows].copy()
 

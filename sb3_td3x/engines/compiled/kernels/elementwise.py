@@ -68,6 +68,16 @@ def multiply_in_place(out: Matrix, a: Matrix, weight: Matrix, bias: int, floor: 
 
 
 @kernel
+def normalize(values: Matrix, shift: int, scale: int, limit: np.float32) -> None:
+    """``values = clip((values - shift) * scale, -limit, limit)``. A NaN stays a NaN."""
+    for i in range(values.rows):
+        row = floats(at(values, i, 0))
+        for j in range(values.columns):
+            value = (row[j] - floats(shift)[j]) * floats(scale)[j]
+            row[j] = np.copysign(limit, value) if abs(value) > limit else value
+
+
+@kernel
 def sum_rows(out: int, values: Matrix) -> None:
     """``out = values.sum(axis=0)``."""
     total = floats(out)

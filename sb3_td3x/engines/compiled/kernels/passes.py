@@ -85,6 +85,13 @@ def _step(task: Any, layer: Any, begin: int, end: int) -> None:
 
 
 @helper
+def normalize_inputs(task: Any) -> None:
+    layer = _layer(task, 0, 0)
+    features = window(_rows(layer.inputs, layer.n_in, 0, task.rows), 0, 0, task.rows, layer.n_in - task.n_actions)
+    elementwise.normalize(features, task.shift, task.scale, np.float32(task.limit))
+
+
+@helper
 def count_step(task: Any) -> None:
     """Advance Adam's step counters. This precedes the shares of a STEP, which all read them."""
     for network in range(task.networks):

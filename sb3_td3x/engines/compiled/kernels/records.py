@@ -18,6 +18,7 @@ class Pass(IntEnum):
     BACKWARD_TO_ACTIONS = 3
     STEP = 4
     MOVE_TARGET = 5
+    NORMALIZE = 6  # The inputs, in place. All networks read them, so it precedes their shares.
 
 
 def _integers(*names: str) -> list[tuple[str, type]]:
@@ -40,10 +41,11 @@ LAYER = np.dtype(
 ADAM_SETTINGS = ("lr", "beta1", "beta2", "eps", "l2_decay", "decoupled_decay")  # They lead a TASK, in this order.
 
 # ``layers`` is the address of a (networks, depth) table of LAYER. The last ``n_actions`` inputs are the action.
+# ``shift`` and ``scale`` are the addresses of a value for each of the other inputs.
 TASK = np.dtype(
     [
-        *[(name, np.float64) for name in (*ADAM_SETTINGS, "tau")],
-        *_integers("layers", "networks", "depth", "rows", "n_actions"),
+        *[(name, np.float64) for name in (*ADAM_SETTINGS, "tau", "limit")],
+        *_integers("layers", "networks", "depth", "rows", "n_actions", "shift", "scale"),
     ]
 )
 

@@ -17,7 +17,7 @@ import numpy as np
 from numba import njit
 
 from sb3_td3x.engines.compiled.kernels.memory import pasted, read_flag, swap_flag, words, yield_processor
-from sb3_td3x.engines.compiled.kernels.passes import count_step, run_share
+from sb3_td3x.engines.compiled.kernels.passes import count_step, normalize_inputs, run_share
 from sb3_td3x.engines.compiled.kernels.records import Pass, task_at
 from sb3_td3x.engines.compiled.kernels.vectors import FEATURES, LANES
 
@@ -47,6 +47,9 @@ def _enter(kind: int, task: int, shares: int, board: int) -> bool:
         while idle < PATIENCE:
             yield_processor()
             idle = 0 if _take(board, shares) else idle + 1
+        return False
+    if kind == Pass.NORMALIZE:
+        normalize_inputs(task_at(task))
         return False
     if kind == Pass.STEP:
         count_step(task_at(task))

@@ -1,0 +1,79 @@
+"""Running normalisation of observations, as part of the policy, so that it is saved and exported with the weights."""
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from stable_baselines3.common.preprocessing import is_image_space
+from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
+from torch import Tensor, nn
+
+from sb3_td3x.observations import chunks, from_parts, parts, space_parts
+
+LIMIT = 10.0  # In standard deviations. It bounds the input from a value that had never varied before.
+# A spread below these is rounding, and is not magnified: a share of the mean, and an absolute size.
+LEAST_RELATIVE_SPREAD, LEAST_SPREAD = 1e-6, 1e-12
+
+
+def is_vector(space: spaces.Space) -> bool:
+    """Whether SB3 hands a network this space's values as they are, and not as pixels or one-hot codes."""
+    return isinstance(space, spaces.Box | spaces.MultiBinary) and not is_image_space(space)
+
+
+class Normalizer(nn.Module):
+    """``clip((x - mean) * scale, -LIMIT, LIMIT)`` on the vector parts of observations.
+
+    The statistics lie flat, with the parts end to end. They change in ``update`` alone, whatever the training mode.
+    """
+
+    mean: Tensor
+    scale: Tensor
+    sums: Tensor  # Of x ** 0, x ** 1 and x ** 2, in float64.
+
+    def __init__(self, observation_space: spaces.Space) -> None:
+        super().__init__()
+        self.shapes = {key: part.shape for key, part in space_parts(observation_space).items() if is_vector(part)}
+        self.slices, size = {}, 0
+        for key, shape in self.shapes.items():
+            self.slices[key] = slice(size, size := size + math.prod(shape))
+        self.register_buffer("mean", torch.zeros(size))
+        self.register_buffer("scale", torch.ones(size))
+        self.register_buffer("sums", torch.zeros(3, size, dtype=torch.float64))
+
+    def forward(self, observations: Any) -> Any:
+        result = dict(parts(observations))
+        for key, place in self.slices.items():
+            mean, scale = (values[place].view(self.shapes[key]) for values in (self.mean, self.scale))
+            result[key] = ((result[key] - mean) * scale).clamp(-LIMIT, LIMIT)
+        return from_parts(result)
+
+    def is_blank(self) -> bool:
+        return not self.sums.numpy(force=True)[0, 0]
+
+    def update(self, observations: Any) -> None:
+        """Count a batch of NumPy observations in."""
+        sums = self.sums.numpy(force=True).astype(np.float64)
+        for key, place in self.slices.items():
+            counts, totals, squares = sums[:, place]
+            for values in chunks(parts(observations)[key].reshape(-1, len(counts))):
+                counts += len(values)
+                totals += np.add.reduce(values)
+                squares += np.add.reduce(values * values)
+        mean, mean_square = sums[1:] / sums[0]
+        least = LEAST_RELATIVE_SPREAD * abs(mean) + LEAST_SPREAD
+        scale = 1 / np.sqrt(np.maximum(mean_square - mean * mean, least * least))
+        for buffer, values in ((self.sums, sums), (self.mean, mean), (self.scale, scale)):
+            buffer.copy_(torch.from_numpy(values))
+
+
+class NormalizedExtractor(BaseFeaturesExtractor):
+    """A features extractor behind a normaliser. All of a policy's networks share the one normaliser."""
+
+    def __init__(self, normalizer: Normalizer, extractor: BaseFeaturesExtractor) -> None:
+        super().__init__(extractor._observation_space, extractor.features_dim)
+        self.normalizer, self.extractor = normalizer, extractor
+
+    def forward(self, observations: Any) -> Tensor:
+        return self.extractor(self.normalizer(observations))

@@ -1,0 +1,1 @@
+"""Logged data: ``fields`` checks it, ``transitions`` stores it, ``datasets`` reads Minari's, and ``loop`` learns."""
