@@ -10,7 +10,7 @@ class Case(NamedTuple):
     task: str
     layers: tuple[int, ...] = (400, 300)
     batch: int = 256
-    variant: str = ""  # See ``worker.Worker.build``.
+    variant: str = ""  # See ``setups.arguments``.
 
     def __str__(self) -> str:
         text = f"{self.task.split('-')[0]}, {'x'.join(map(str, self.layers))}, batch {self.batch}"
@@ -43,6 +43,7 @@ USES = (
     *(Case(CHEETAH, variant=name) for name in ("8 envs", "64 envs", "VecNormalize", "n_steps=3", "Dict")),
     Case("BitFlipping", variant="HER"),
 )
+OPTIONS = tuple(Case(CHEETAH, variant=name) for name in ("normalize_observations", "lap", "pal"))
 AUTOGRAD = (Case("Images", (256, 256), 64, "CnnPolicy"), Case(CHEETAH, variant="custom extractor"))
 
 

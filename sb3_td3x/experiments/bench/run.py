@@ -9,16 +9,20 @@ import psutil
 
 from sb3_td3x.experiments.bench import report, sections
 from sb3_td3x.experiments.bench.arena import Arena
+from sb3_td3x.extras import MissingExtraError
 from sb3_td3x.files import replacing
 
 WITH_SBX = ("early", "late", "tiny", "dense", "predict")
-SECTIONS = ("default", *WITH_SBX, "uses", "autograd", "replay", "busy", "processes", "peak")
+SECTIONS = ("default", *WITH_SBX, "uses", "options", "autograd", "replay", "offline", "busy", "processes", "peak")
+NEEDS = {"mujoco": SECTIONS, "sbx": WITH_SBX, "onnxruntime": ("offline",)}
 
 
 def _check_machine(names: list[str]) -> None:
-    for module in ("mujoco", "sbx") if set(names) & set(WITH_SBX) else ("mujoco",):
-        if importlib.util.find_spec(module) is None:
-            raise SystemExit(f"The benchmark needs {module}: run pip install '.[bench]' in the sb3-td3x folder.")
+    for module, users in NEEDS.items():
+        if (
+            set(names) & set(users) and importlib.util.find_spec(module) is None
+        ):  # Not imported, which would start JAX's threads here.
+            raise MissingExtraError(module, "bench")
     if not hasattr(psutil.Process, "cpu_affinity") or len(psutil.Process().cpu_affinity()) < 2:
         raise SystemExit("The benchmark needs two cores, and a system that can tie a process to them.")
 
@@ -34,6 +38,7 @@ def run(only: list[str] | None, page: Path, resume: bool, rounds: int) -> None:
             section = getattr(sections, name)
             with Arena(rounds) as arena:
                 results["sections"][name] = {"title": section.__doc__, "rows": list(section(arena))}
+            results["sections"] = {key: results["sections"][key] for key in SECTIONS if key in results["sections"]}
             if not only:
                 with replacing(store, ".json") as file:
                     file.write(json.dumps(results).encode())

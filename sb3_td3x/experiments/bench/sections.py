@@ -108,6 +108,11 @@ def uses(arena: Arena) -> Iterator[Row]:
         yield from _learn(arena, case, PAIR, (2,), "2x SB3" if case.variant == "HER" else "3x SB3")
 
 
+def options(arena: Arena) -> Iterator[Row]:
+    """Options, against SB3 with `VecNormalize` or with uniform replay"""
+    yield from _learn_each(arena, cases.OPTIONS, PAIR, (2,))
+
+
 def autograd(arena: Arena) -> Iterator[Row]:
     """The autograd engine"""
     yield from _learn_each(arena, cases.AUTOGRAD, PAIR, (2,), "1.2x SB3")
@@ -140,6 +145,23 @@ def replay(arena: Arena) -> Iterator[Row]:
     large, small = arena.race([field[0], smaller], "learn", 500).values()
     ratios = {"TD3X": [a / b for a, b in zip(large, small, strict=True)]}
     yield {"name": "A 64x64 step, over that at 100,000 rows", "unit": "x", "samples": ratios, "target": "at most 1.15"}
+
+
+def offline(arena: Arena) -> Iterator[Row]:
+    """Logged data and exported policies, on HalfCheetah at 400x300"""
+    field = _field(arena, PAIR, (2,))
+    ask_all(field, "build", *cases.DEFAULT)
+    for rows in (1000, 1_000_000):
+        samples = arena.interleave(field, lambda one, rows=rows: one.ask("add_log", rows))  # type: ignore[misc]
+        name = f"`add_transitions`, {rows:,} rows, against a loop of `add`"
+        yield {"name": name, "unit": "ms", "samples": _best(samples, 2)}
+    samples = arena.race(field, "learn_offline", 200)
+    yield {"name": "`learn_offline`, one update, against `train`", "unit": "ms", "samples": _best(samples, 2)}
+    for suffix in (".onnx", ".pt2"):
+        ask_all(field, "export", str(Path(arena.folder, f"policy{suffix}")))
+        for rows in (1, 1000):
+            name = f"A `{suffix}` file, batch {rows:,}, against `predict`"
+            yield {"name": name, "unit": "us", "samples": _best(arena.race(field, "run_exported", rows), 2)}
 
 
 def busy(arena: Arena) -> Iterator[Row]:

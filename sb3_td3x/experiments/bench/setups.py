@@ -41,7 +41,11 @@ def arguments(library: str, task: str, layers: list[int], batch: int, variant: s
             policy_kwargs["activation_fn"] = importlib.import_module("jax.numpy").tanh if library == "SBX" else nn.Tanh
         case "8 envs" | "64 envs":
             env, settings["gradient_steps"] = make_vec_env(task, int(variant.split()[0])), -1
-        case "VecNormalize":
+        case "normalize_observations" if library == "TD3X":
+            policy_kwargs[variant] = True
+        case "lap" | "pal" if library == "TD3X":  # SB3 has nothing like them, and samples uniformly.
+            settings["prioritized_replay"] = variant
+        case "VecNormalize" | "normalize_observations":
             env = VecNormalize(make_vec_env(task))
         case "n_steps=3":
             settings["n_steps"] = 3

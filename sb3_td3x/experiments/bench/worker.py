@@ -104,6 +104,47 @@ class Worker:
     def load_buffer(self, folder: str) -> float:
         return seconds(lambda: self.model.load_replay_buffer(Path(folder, self.library)))
 
+    def add_log(self, rows: int) -> float:
+        """Store that many logged steps in a new buffer. For SB3 it is a loop, with no checks."""
+        import numpy as np
+
+        rng, model = np.random.default_rng(0), self.model
+        model.replay_buffer = None
+        model._setup_model()
+        states, rewards = rng.normal(size=(rows + 1, *model.observation_space.shape)), rng.normal(size=rows)
+        actions, ends = rng.uniform(-1, 1, (rows, *model.action_space.shape)), np.arange(1, rows + 1) % 1000 == 0
+        log = (states[:-1], actions, rewards, states[1:], np.zeros(rows, bool), ends)
+        if self.library == "TD3X":
+            return seconds(lambda: model.add_transitions(*log))
+        steps = zip(states[:-1], states[1:], model.policy.scale_action(actions), rewards, ends, strict=True)
+        return seconds(lambda: [model.replay_buffer.add(*step, [{"TimeLimit.truncated": step[-1]}]) for step in steps])
+
+    def learn_offline(self, updates: int) -> float:
+        """Seconds for each update. SB3's have no cloning term."""
+        if self.library == "TD3X":
+            return seconds(lambda: self.model.learn_offline(updates)) / updates
+        return seconds(lambda: self.model.train(updates, self.model.batch_size)) / updates
+
+    def export(self, path: str) -> None:
+        """Make ``self.act`` the exported file, or for SB3 ``predict``."""
+        import onnxruntime
+        import torch
+
+        self.act: Any = self.model.predict
+        if self.library != "TD3X":
+            return
+        self.model.export(path)
+        if path.endswith(".onnx"):
+            session = onnxruntime.InferenceSession(path)
+            self.act = lambda observations: session.run(None, {"observation": observations})
+        else:
+            module = torch.export.load(path).module()
+            self.act = lambda observations: module(torch.from_numpy(observations)).numpy()
+
+    def run_exported(self, rows: int) -> float:
+        observations = self.model.replay_buffer.observations[:rows, 0].astype("float32")
+        return seconds(lambda: self.act(observations), 1000 if rows == 1 else 100)
+
     def profile(self, name: str, steps: int) -> Any:
         return getattr(importlib.import_module("sb3_td3x.experiments.bench.profile"), name)(self.model, steps)
 
