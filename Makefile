@@ -4,7 +4,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 SB3_VERSION := $(shell sed -n 's/^stable-baselines3==//p' constraints.txt)
 SB3_SOURCE := .conformance/stable_baselines3-$(SB3_VERSION)
 
-.PHONY: demo test lint conformance bench
+.PHONY: demo test lint docs conformance bench
 
 demo: .venv/.installed
 	$(BIN)/python -m sb3_td3x demo
@@ -16,6 +16,9 @@ lint: .venv/.installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+docs: .venv/.installed-dev
+	$(BIN)/sphinx-build --quiet --fail-on-warning --fresh-env docs build/docs
 
 conformance: .venv/.installed-dev $(SB3_SOURCE)
 	cd $(SB3_SOURCE) && OMP_NUM_THREADS=1 PYTHONPATH="$(CURDIR)/tests/conformance" "$(CURDIR)/$(BIN)/python" \

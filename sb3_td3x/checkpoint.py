@@ -20,7 +20,7 @@ import numpy as np
 import torch
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 
-from sb3_td3x.files import check_format, replacing, with_default_suffix
+from sb3_td3x.files import check_format, replacing, to_read
 from sb3_td3x.replay.buffer import lengthened
 from sb3_td3x.rollout.wrappers import normalizers
 
@@ -113,8 +113,8 @@ def _open(path: Path) -> zipfile.ZipFile:
     return zipfile.ZipFile(path)
 
 
-def read(path: str | os.PathLike[str]) -> Contents:
-    path = Path(path) if Path(path).is_file() else with_default_suffix(path, ".zip")
+def read(name: str | os.PathLike[str]) -> Contents:
+    path = to_read(name, ".zip")
     with _open(path) as archive:
         if "checkpoint/format.json" not in archive.namelist():
             raise ValueError(f"{path} is no checkpoint. Open a file from save() with load().")

@@ -12,9 +12,16 @@ from typing import Any
 import psutil
 
 
-def with_default_suffix(path: str | os.PathLike[str], suffix: str) -> Path:
+def _with_default_suffix(path: str | os.PathLike[str], suffix: str) -> Path:
     """As in SB3, a name without a suffix is given one."""
     return Path(path) if Path(path).suffix else Path(f"{path}{suffix}")
+
+
+def to_read(path: Any, suffix: str) -> Any:
+    """The file that saving to ``path`` wrote, though a folder may have that name. An open file is passed through."""
+    if not isinstance(path, str | os.PathLike):
+        return path
+    return next((file for file in (Path(path), Path(f"{path}{suffix}")) if file.is_file()), Path(path))
 
 
 def check_format(subject: str, version: int, newest: int) -> None:
@@ -28,7 +35,7 @@ def replacing(path: Any, suffix: str) -> Iterator[Any]:
     if not isinstance(path, str | os.PathLike):
         yield path
         return
-    target = with_default_suffix(path, suffix).resolve()
+    target = _with_default_suffix(path, suffix).resolve()
     target.parent.mkdir(parents=True, exist_ok=True)
     draft = target.with_name(f".{target.name}.{os.getpid()}.{uuid.uuid4().hex[:8]}.draft")
     _remove_orphans(target)

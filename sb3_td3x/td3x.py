@@ -24,7 +24,7 @@ from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_td3x import checkpoint, loading, metrics, preprocessing
 from sb3_td3x.binding import PredictionBinding, TrainingBinding
-from sb3_td3x.files import replacing
+from sb3_td3x.files import replacing, to_read
 from sb3_td3x.offline import loop as offline_loop
 from sb3_td3x.policies import Actor, CnnPolicy, Critics, MlpPolicy, MultiInputPolicy, TD3XPolicy
 from sb3_td3x.replay import access
@@ -431,7 +431,7 @@ class TD3X(RolloutAlgorithm):
             changes["_stats_window_size"] = changes.pop("stats_window_size")
         # SB3 copies these into the model and calls _setup_model, which thus learns that this is a load.
         changes["_load_overrides"] = (custom_objects or {}) | changes
-        env = None if env is None else maybe_make_env(env, verbose=0)
+        path, env = to_read(path, ".zip"), None if env is None else maybe_make_env(env, verbose=0)
         model = super().load(path, env, device, custom_objects, print_system_info, force_reset, **changes)
         settings = {*inspect.signature(cls).parameters, *inspect.signature(TD3X).parameters, "num_timesteps", "n_envs"}
         if unknown := sorted(name for name in kwargs.keys() - settings if not name.startswith("_")):
@@ -448,7 +448,7 @@ class TD3X(RolloutAlgorithm):
 
         :param truncate_last_traj: False if the next steps will carry on with the episodes that the buffer ends in
         """
-        buffer = access.adopt(self, load_from_pkl(path, self.verbose))
+        buffer = access.adopt(self, load_from_pkl(to_read(path, ".pkl"), self.verbose))
         if truncate_last_traj:
             access.mark_break(buffer)
         self.replay_buffer = buffer

@@ -104,6 +104,16 @@ def test_other_algorithms_and_newer_formats_are_refused(monkeypatch):
         reloaded(model)
 
 
+def test_file_is_found_beside_a_folder_of_the_same_name(tmp_path):
+    model, name = small().learn(12), tmp_path / "run"
+    name.mkdir()
+    model.save_checkpoint(name)
+    model.save_replay_buffer(name)
+    for twin in (TD3X.load(name), TD3X.load_checkpoint(name)):
+        twin.load_replay_buffer(name)
+        assert same_weights(twin, model)
+
+
 def test_settings_changed_at_load_take_effect():
     changes = {"learning_rate": 0.5, "buffer_size": 30, "n_steps": 2, "train_freq": 5, "stats_window_size": 2}
     model = reloaded(small(Ledger()).learn(12), Ledger(), engine="autograd", **changes).learn(20)

@@ -8,7 +8,7 @@ from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_td3x import TD3X
 from sb3_td3x.export import writer
-from sb3_td3x.files import with_default_suffix
+from sb3_td3x.files import to_read
 from sb3_td3x.preprocessing import Preprocessing, describe, present
 
 NO_STATISTICS = "none"
@@ -21,7 +21,7 @@ def _zoo_settings(folder: Path) -> Path | None:
 
 def _model_file(source: Path) -> Path:
     if not source.is_dir():
-        return source if source.exists() else with_default_suffix(source, ".zip")
+        return to_read(source, ".zip")
     settings = _zoo_settings(source)
     if settings is None or not (file := source / f"{settings.name}.zip").exists():
         models = sorted(str(path) for path in source.glob("**/*.zip"))[:5]
