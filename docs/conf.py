@@ -9,7 +9,6 @@ exclude_patterns = ["results"]
 myst_heading_anchors = 3
 autodoc_member_order = "bysource"
 autodoc_typehints = "none"
-maximum_signature_line_length = 100
 html_theme = "sphinx_rtd_theme"
 html_show_copyright = False
 html_static_path = ["_static"]

@@ -17,9 +17,13 @@ from sb3_td3x.observations import each, parts
 Function = Callable[[Any], np.ndarray]
 
 
-def _trace(module: nn.Module, example: Any) -> torch.export.ExportedProgram:
+def _any_batch(example: Any) -> tuple[Any]:
     batch = torch.export.Dim("batch")
-    program = torch.export.export(module, (example,), dynamic_shapes=(each(lambda _: {0: batch}, example),))
+    return (each(lambda _: {0: batch}, example),)
+
+
+def _trace(module: nn.Module, example: Any) -> torch.export.ExportedProgram:
+    program = torch.export.export(module, (example,), dynamic_shapes=_any_batch(example))
     for node in program.graph.nodes:
         node.meta.pop("stack_trace", None)  # It would carry this machine's paths into the file.
     return program
@@ -34,12 +38,13 @@ def pt2(module: nn.Module, example: Any) -> tuple[bytes, Function]:
 
 @contextmanager
 def _quiet_exporter() -> Iterator[None]:
-    """Torch's exporter remarks that torchvision is absent, and warns of its own use of a deprecated class."""
+    """Torch's exporter remarks on torchvision's absence, on its own deprecated class, and on a shared batch axis."""
     logger = logging.getLogger("torch.onnx._internal.exporter._registration")
     logger.disabled, was_disabled = True, logger.disabled
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*LeafSpec", FutureWarning)
+            warnings.filterwarnings("ignore", "# The axis name", UserWarning)
             yield
     finally:
         logger.disabled = was_disabled
@@ -52,11 +57,10 @@ def onnx(module: nn.Module, example: Any) -> tuple[bytes, Function]:
     inputs, output = ["observation" if key is None else str(key) for key in parts(example)], "action"
     while output in inputs:
         output = f"next_{output}"
-    traced = _trace(module, example)
+    options: dict[str, Any] = {"input_names": inputs, "output_names": [output], "dynamic_shapes": _any_batch(example)}
     with _quiet_exporter():
-        program: Any = torch.onnx.export(traced, input_names=inputs, output_names=[output], verbose=False)
+        program: Any = torch.onnx.export(_trace(module, example), dynamo=True, verbose=False, **options)
     graph = passes.NameFixPass()(program.model).model.graph  # A key such as "linear" is also a name inside the graph.
-    program.rename_axes({graph.inputs[0].shape[0]: "batch"})
     for item in (graph, *graph.all_nodes()):
         item.metadata_props.clear()  # Notes for debugging the exporter, with more of those paths.
     contents = program.model_proto.SerializeToString()
