@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 from stable_baselines3.common.preprocessing import get_action_dim
+from torch import nn
 
 from sb3_td3x.engines import Engine
 from sb3_td3x.engines.autograd import AutogradEngine
@@ -31,7 +32,9 @@ def _read(network: Any) -> Mlps:
     require(type(network) in (Actor, Critics), f"a network is a {type(network).__qualname__} of its own kind")
     n_actions = get_action_dim(network.action_space)
     if isinstance(network, Actor):
-        return read_mlps(network, [network.mu], 0, n_actions)
+        mlps = read_mlps(network, [network.mu], 0, n_actions)
+        require(mlps.networks[0][-1].activation is nn.Tanh, "the actor does not end in Tanh")
+        return mlps
     return read_mlps(network, network.q_networks, n_actions, 1)
 
 

@@ -1,5 +1,6 @@
 """How actions are chosen while training: uniformly during the warm-up, and then around the policy's action."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -8,6 +9,14 @@ from stable_baselines3.common.noise import ActionNoise, VectorizedActionNoise
 
 def warm_up_actions(rng: np.random.Generator, shape: tuple[int, ...]) -> np.ndarray:
     return rng.uniform(-1, 1, shape).astype(np.float32)
+
+
+def next_noise(rng: np.random.Generator, shape: tuple[int, ...], last: np.ndarray | None, correlation: float) -> Any:
+    """Standard normal noise, in which each value has that correlation with its own last one."""
+    fresh = rng.standard_normal(shape, np.float32)
+    if not correlation or last is None or last.shape != shape:
+        return fresh
+    return correlation * last + math.sqrt(1 - correlation**2) * fresh
 
 
 def add_noise(actions: np.ndarray, noise: np.ndarray) -> np.ndarray:

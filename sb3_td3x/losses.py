@@ -33,7 +33,7 @@ def pal(xp: ModuleType, errors: Array) -> tuple[Array, Array]:
 PRIORITIZED_LOSSES = {"lap": lap, "pal": pal}
 
 
-def cloning(actions: Array, logged: Array) -> tuple[Array, Array]:
-    """``mean((action - logged action) ** 2)``, over the batch and the action's dimensions."""
-    gaps = actions - logged
-    return (gaps * gaps).mean(), gaps * (2 / (gaps.shape[0] * gaps.shape[1]))
+def mean_square(values: Array, weight: float = 1.0) -> tuple[Array, Array]:
+    """``weight * mean(values ** 2)``, over the batch and the action's dimensions."""
+    factor = weight / (values.shape[0] * values.shape[1])
+    return factor * (values * values).sum(), 2 * factor * values

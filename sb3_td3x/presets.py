@@ -1,6 +1,8 @@
-"""The methods of the TD3 paper, as constructor arguments."""
+"""Named sets of constructor arguments: the methods of the TD3 paper, and one that learns sooner."""
 
 from typing import Any
+
+from stable_baselines3.common.utils import LinearSchedule
 
 from sb3_td3x.settings import own_copy
 
@@ -21,6 +23,19 @@ PAPER = {
 NO_DELAY = {"policy_delay": 1}
 NO_SMOOTHING = {"target_policy_noise": 0.0}
 ONE_CRITIC = {"policy_kwargs": LAYERS | {"n_critics": 1}}
+STRONG = {
+    "learning_rate": 3e-4,
+    "critic_learning_rate": 5e-4,
+    "learning_starts": 5000,
+    "batch_size": 256,
+    "n_steps": 3,
+    "prioritized_replay": "pal",
+    "normalize_rewards": True,
+    "saturation_penalty": 1e-3,
+    "exploration_noise": LinearSchedule(start=0.2, end=0.1, end_fraction=1.0),
+    "exploration_correlation": 0.7,
+    "policy_kwargs": {"net_arch": [256, 256], "normalize_observations": True},
+}
 
 CHANGES: dict[str, dict[str, Any]] = {
     "paper": {},
@@ -30,6 +45,7 @@ CHANGES: dict[str, dict[str, Any]] = {
     "no_clipped_double_q": ONE_CRITIC,
     "ddqn_ac": {**ONE_CRITIC, "target_rule": "double_dqn"},
     "dq_ac": {"target_rule": "double_q"},
+    "strong": STRONG,
 }
 
 

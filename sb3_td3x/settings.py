@@ -25,11 +25,20 @@ LEAST_COUNTS = {
     "n_steps": 1,
     "policy_delay": 1,
 }
+LARGEST_NUMBERS = {  # None allows any finite one.
+    "tau": 1,
+    "gamma": 1,
+    "target_policy_noise": None,
+    "target_noise_clip": math.inf,
+    "saturation_penalty": None,
+    "exploration_correlation": 1,
+}
 CHOICES = {
     "engine": ENGINES,
     "target_rule": TARGET_RULES,
     "prioritized_replay": (None, *PRIORITIZED_LOSSES),
     "optimize_memory_usage": (False, True),
+    "normalize_rewards": (False, True),
 }
 
 
@@ -135,7 +144,7 @@ def check_settings(model: Any) -> None:
     model._stats_window_size = whole_number("stats_window_size", model._stats_window_size, 1)
     if model.seed is not None:
         model.seed = int(number("seed", whole_number("seed", model.seed, 0), most=2**32 - 1))
-    for name, most in {"tau": 1, "gamma": 1, "target_policy_noise": None, "target_noise_clip": math.inf}.items():
+    for name, most in LARGEST_NUMBERS.items():
         setattr(model, name, number(name, getattr(model, name), most))
     for name in ("learning_rate", "critic_learning_rate", "exploration_noise"):
         value = getattr(model, name)

@@ -7,6 +7,7 @@ import os
 import pathlib
 import warnings
 from collections.abc import Iterable
+from operator import attrgetter
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -25,6 +26,7 @@ from stable_baselines3.common.vec_env import VecEnv
 from sb3_td3x import checkpoint, loading, metrics, preprocessing
 from sb3_td3x.binding import PredictionBinding, TrainingBinding
 from sb3_td3x.files import replacing, to_read
+from sb3_td3x.normalization import RewardScale
 from sb3_td3x.offline import loop as offline_loop
 from sb3_td3x.policies import Actor, CnnPolicy, Critics, MlpPolicy, MultiInputPolicy, TD3XPolicy
 from sb3_td3x.replay import access
@@ -39,6 +41,7 @@ NETWORKS = ("actor", "actor_target", "critic", "critic_target")
 # What no save or copy takes along.
 REBUILT = ["_training", "_prediction", "_latest", "_logger", "_custom_logger"]
 REBUILT += ["_stream", "_tripwire", "_journal", "_bc_alpha"]  # These last for one run of learning.
+_rule_settings = attrgetter(*Settings._fields[:-1], "_bc_alpha")
 
 
 class TD3X(RolloutAlgorithm):
@@ -75,6 +78,9 @@ class TD3X(RolloutAlgorithm):
     :param engine: "compiled", "autograd", or "auto" for the compiled engine wherever it can serve
     :param target_rule: "clipped_double_q", or one of the paper's baselines: "double_dqn" or "double_q"
     :param prioritized_replay: "lap" to replay large errors more often, or "pal" to weight them more instead
+    :param normalize_rewards: whether the critics learn from rewards divided by their running size
+    :param saturation_penalty: the weight, in the actor's loss, of the mean square of its outputs before tanh
+    :param exploration_correlation: how much of ``exploration_noise`` carries over to the next step, from 0 to 1
     """
 
     policy_aliases: ClassVar[dict[str, type[BasePolicy]]] = {
@@ -130,6 +136,9 @@ class TD3X(RolloutAlgorithm):
         engine: str = "auto",
         target_rule: str = "clipped_double_q",
         prioritized_replay: str | None = None,
+        normalize_rewards: bool = False,
+        saturation_penalty: float = 0.0,
+        exploration_correlation: float = 0.0,
     ) -> None:
         super().__init__(
             policy=policy,
@@ -165,6 +174,10 @@ class TD3X(RolloutAlgorithm):
         self.engine = engine
         self.target_rule = target_rule
         self.prioritized_replay = prioritized_replay
+        self.normalize_rewards = normalize_rewards
+        self.saturation_penalty = saturation_penalty
+        self.exploration_correlation = exploration_correlation
+        self._reward_scale = RewardScale()
         if _init_setup_model:
             self._setup_model()
 
@@ -250,12 +263,13 @@ class TD3X(RolloutAlgorithm):
         self._prime_normalizer()
         if self.env is not None:
             self._preprocessing = None  # From here on, the policy is trained on what this env gives.
-        rule = (self.tau, self.policy_delay, self.target_policy_noise, self.target_noise_clip, self.target_rule)
-        update = Update(engine, Settings(*rule, self.prioritized_replay, self._bc_alpha), self._rng)
+        update = Update(engine, Settings._make(_rule_settings(self)), self._rng)
         critic_losses, actor_losses = [], []
         with np.errstate(all="ignore"):  # Divergence gets one clear error below, and no warnings on the way.
             for _ in range(gradient_steps):
                 batch = access.next_batch(self, engine, batch_size, self._rng)
+                if self.normalize_rewards:
+                    batch = batch._replace(rewards=self._reward_scale.count_and_apply(batch.rewards, self.n_steps))
                 report = update.step(batch, self._n_updates + 1)
                 self._n_updates += 1
                 if self.prioritized_replay == "lap":

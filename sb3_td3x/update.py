@@ -26,12 +26,15 @@ class Batch(NamedTuple):
 
 
 class Settings(NamedTuple):
+    """All but the last are the model's settings of the same names."""
+
     tau: float
     policy_delay: int
     target_policy_noise: float
     target_noise_clip: float
     target_rule: str = "clipped_double_q"  # One of TARGET_RULES.
     prioritized_replay: str | None = None  # One of losses.PRIORITIZED_LOSSES.
+    saturation_penalty: float = 0.0
     bc_alpha: float | None = None  # Set for offline learning.
 
 
@@ -97,18 +100,28 @@ class Update:
         return loss, values, errors
 
     def improve_actor(self, index: int, batch: Batch) -> tuple[Array, Array]:
-        """The policy gradient: actor i descends ``-mean(Q_i(s, actor_i(s)))``. Returns its loss, and the actions."""
-        actor = self.actors[index]
-        actions = actor.evaluate(batch.observations)
+        """Actor i descends its loss, and perhaps a penalty on saturating tanh. Returns their sum, and the actions."""
+        actor, penalty, sum_gradient = self.actors[index], 0, None
+        if self.settings.saturation_penalty:
+            actions, sums = actor.evaluate_with_sums(batch.observations)
+            penalty, sum_gradient = losses.mean_square(sums, self.settings.saturation_penalty)
+        else:
+            actions = actor.evaluate(batch.observations)
+        loss, gradient = self.actor_loss(index, batch, actions)
+        actor.descend(gradient, sum_gradient)
+        return loss + penalty, actions
+
+    def actor_loss(self, index: int, batch: Batch, actions: Array) -> tuple[Array, Array]:
+        """The policy gradient: ``-mean(Q_i(s, a))``, and its derivative with respect to the actions."""
         values = self.critics.evaluate_one(index, batch.observations, actions)
         loss = -values.sum() / len(values)
         gradient = self.critics.action_gradient(self.xp.full_like(values, -1 / len(values)))
-        if self.settings.bc_alpha is not None:  # TD3+BC (Fujimoto and Gu, 2021): also stay near the logged actions.
-            weight = self.settings.bc_alpha / abs(values).mean().clip(TINY, None)
-            cloning_loss, cloning_gradient = losses.cloning(actions, batch.actions)
-            loss, gradient = weight * loss + cloning_loss, weight * gradient + cloning_gradient
-        actor.descend(gradient)
-        return loss, actions
+        if self.settings.bc_alpha is None:
+            return loss, gradient
+        # TD3+BC (Fujimoto and Gu, 2021): also stay near the logged actions.
+        weight = self.settings.bc_alpha / abs(values).mean().clip(TINY, None)
+        cloning_loss, cloning_gradient = losses.mean_square(actions - batch.actions)
+        return weight * loss + cloning_loss, weight * gradient + cloning_gradient
 
     def move_targets(self) -> None:
         """``target = tau * network + (1 - tau) * target``, for every network."""

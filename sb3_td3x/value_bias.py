@@ -67,6 +67,8 @@ def _roll_out(model: Any, env: VecEnv, n_states: int, horizon: int) -> _Rollout:
         if done[0]:
             cut_short = infos[0].get("TimeLimit.truncated", False)
             break
+    if model.normalize_rewards:
+        rewards = [reward / model._reward_scale.value for reward in rewards]
     for step in reversed(range(len(rewards) - 1)):
         rewards[step] += model.gamma * rewards[step + 1]
     return _Rollout(_estimates(model, observations), np.array(rewards), cut_short)

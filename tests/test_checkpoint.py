@@ -14,7 +14,7 @@ from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.noise import OrnsteinUhlenbeckActionNoise
 from stable_baselines3.common.vec_env import SubprocVecEnv, VecFrameStack, VecMonitor, VecNormalize
 
-from sb3_td3x import TD3X, ResumeCallback, checkpoint
+from sb3_td3x import TD3X, ResumeCallback, checkpoint, preset
 from tests import resumable
 from tests.support import ROOT, At, Ledger, assert_same_rows, returns, same_weights, small, stored, vector
 
@@ -34,7 +34,7 @@ RUNS = {
     "wrappers": (lambda: VecMonitor(VecFrameStack(VecNormalize(pendulums(2)), 2)), {}),
     "full ring": (pendulums, {"buffer_size": 16, "n_steps": 3, "optimize_memory_usage": True, "train_freq": 3}),
     "priorities": (pendulums, {"prioritized_replay": "lap", "buffer_size": 50}),
-    "normaliser": (lambda: pendulums(2), {"policy_kwargs": {"normalize_observations": True}}),
+    "strong": (lambda: pendulums(2), preset("strong") | {"learning_starts": 10, "batch_size": 8, "buffer_size": 99}),
     "noise state": (lambda: pendulums(3), {"action_noise": OrnsteinUhlenbeckActionNoise(np.zeros(1), np.ones(1))}),
     "subprocesses": (lambda: pendulums(2, vec_env_cls=SubprocVecEnv, vec_env_kwargs={"start_method": "fork"}), {}),
     "MuJoCo": (lambda: VecNormalize(make_vec_env("Hopper-v5", 2)), {"engine": "autograd"}),

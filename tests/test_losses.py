@@ -36,7 +36,7 @@ def under_priorities(errors):
         (squared_error, lambda errors: errors.square().mean(1).sum()),
         (losses.lap, lambda errors: huber(errors).mean(1).sum()),
         (losses.pal, under_priorities),
-        (lambda _, errors: losses.cloning(errors + 2, 2), lambda errors: errors.square().mean()),
+        (lambda _, errors: losses.mean_square(errors, 3), lambda errors: 3 * errors.square().mean()),
     ],
 )
 @given(errors=errors)

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_td3x import TD3X, TD3XPolicy
-from sb3_td3x.normalization import Normalizer
+from sb3_td3x.normalization import Normalizer, RewardScale
 from tests.support import Ledger, Spaces, assert_train_alike, feed, observation_spaces, same_weights, small, vector
 
 NORMALIZED = {"policy_kwargs": {"normalize_observations": True}}
@@ -108,3 +108,10 @@ def test_new_model_takes_its_statistics_from_a_loaded_buffer(then):
     new.load_replay_buffer(io.BytesIO(file.getvalue()))
     then(new)
     torch.testing.assert_close(new.policy.normalizer.state_dict(), old.policy.normalizer.state_dict())
+
+
+def test_reward_scale_worked_by_hand():
+    scale = RewardScale()
+    assert scale.count_and_apply(np.zeros(2), n_steps=2).tolist() == [0, 0]
+    # For each step, the squares are 0, 0, 36 and 64. Their mean is 5 ** 2.
+    assert scale.count_and_apply(np.array([12.0, -16]), n_steps=2).tolist() == [2.4, -3.2]

@@ -1,5 +1,6 @@
 import io
 
+import gymnasium as gym
 import numpy as np
 import pytest
 import torch
@@ -36,7 +37,7 @@ NEXT_VALUES = {
 }
 
 
-@pytest.mark.parametrize("name", CHANGES)
+@pytest.mark.parametrize("name", [name for name in CHANGES if name != "strong"])
 def test_target_worked_by_hand(name, engine):
     model = linear(name, engine)
     for network in model.critic.q_networks:
@@ -91,3 +92,15 @@ def test_zoo_file_differs_from_the_preset_in_the_warm_up_alone():
     for task, entry in yaml.safe_load((ROOT / "hyperparams/td3x_paper.yml").read_text()).items():
         own = {"learning_starts": 1000 if task == "default" else 10_000, "policy": "MlpPolicy", "n_timesteps": 10**6}
         assert entry == preset("paper") | own
+
+
+@pytest.mark.parametrize(("observations", "rewards"), [(128, 1), (1 / 128, 1), (1, 128), (1, 1 / 128)])
+def test_strong_run_is_the_same_in_other_units(engine, observations, rewards):
+    """The factors are powers of two, which round nothing."""
+
+    def run(observations, rewards):
+        env = gym.wrappers.TransformReward(gym.make("Pendulum-v1"), lambda reward: reward * rewards)
+        env = gym.wrappers.TransformObservation(env, lambda seen: seen * observations, Ledger().observation_space)
+        return small(env, **preset("strong") | {"learning_starts": 20, "batch_size": 8}, engine=engine).learn(40)
+
+    assert same_weights(run(observations, rewards), run(1, 1))

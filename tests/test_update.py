@@ -137,3 +137,20 @@ def test_shared_extractor_is_trained_by_the_actor_and_its_target_moves_once():
     model.train(1, 8)
     assert not torch.equal(weights(extractor), start)
     torch.testing.assert_close(weights(target) - start, 0.25 * (weights(extractor) - start), rtol=1e-2, atol=1e-7)
+
+
+@given(n_actions=st.integers(1, 19), size=st.integers(1, 70), net_arch=widths)
+def test_saturation_penalty_reaches_the_weights_past_a_saturated_tanh(engine, n_actions, size, net_arch):
+    settings = {"policy_delay": 1, "learning_rate": 0.0, "policy_kwargs": {"net_arch": net_arch}}
+    ours, theirs = make_twins(engine, spaces.Box(-5, 5, (4,)), n_actions, size, **settings)
+    for model in (ours, theirs):
+        model.actor.mu[-2].bias.data[0] = 30
+    ours.saturation_penalty = 0.3
+    ours.train(1, size)
+    observations = theirs.replay_buffer.sample(size).observations
+    sums = theirs.actor.mu[:-1](observations)
+    loss = 0.3 * sums.square().mean() - theirs.critic.q1_forward(observations, sums.tanh()).mean()
+    expected = torch.autograd.grad(loss, list(theirs.actor.parameters()))
+    torch.testing.assert_close([one.grad for one in ours.actor.parameters()], list(expected), rtol=1e-4, atol=1e-5)
+    assert ours.logger.name_to_value["train/actor_loss"] == pytest.approx(loss.item(), rel=1e-5)
+    assert ours.engine_name == engine

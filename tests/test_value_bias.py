@@ -4,6 +4,7 @@ import pytest
 from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_td3x import ValueBiasCallback
+from sb3_td3x.value_bias import measure_values
 from tests.support import Ledger, same_weights, set_layer, small, vector
 
 
@@ -49,6 +50,12 @@ def test_true_value_is_in_the_critics_units():
 
     model, values = measure(normalized, make_test_env=lambda: normalized(training=False, norm_reward=False))
     assert values.true == pytest.approx(20 / np.sqrt(model.env.ret_rms.var), rel=1e-3)
+
+
+def test_true_value_follows_normalised_rewards():
+    model = small(Steady(), gamma=0.9, normalize_rewards=True).learn(12)
+    env = vector(gym.wrappers.TimeLimit(Steady(length=10**9), 5))
+    assert measure_values(model, env, n_episodes=1).true == pytest.approx(10, rel=1e-3)
 
 
 def test_measuring_does_not_change_the_run():

@@ -17,10 +17,13 @@ class ActorNetwork(Protocol):
 
     def evaluate(self, observations: Observations) -> Array: ...
 
+    def evaluate_with_sums(self, observations: Observations) -> tuple[Array, Array]:
+        """The actions, and the last linear layer's sums, from which tanh made them."""
+
     def evaluate_target(self, observations: Observations) -> Array: ...
 
-    def descend(self, gradient: Array) -> None:
-        """After ``evaluate``: push the gradient back to the weights and take an optimiser step."""
+    def descend(self, gradient: Array, sum_gradient: Array | None = None) -> None:
+        """After evaluating: push the gradients back to the weights and take an optimiser step."""
 
     def move_target(self, tau: float) -> None: ...
 

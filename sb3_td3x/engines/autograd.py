@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from sb3_td3x.engines import Observations
 from sb3_td3x.observations import each
@@ -32,10 +32,10 @@ class _Network:
         self.fused_groups = module.optimizer.param_groups if _can_fuse(module.optimizer) else []
         self.output = torch.empty(0)
 
-    def descend(self, gradient: Tensor) -> None:
+    def _descend(self, outputs: list[Tensor], gradients: list[Tensor]) -> None:
         self.module.optimizer.zero_grad()
         if self.output.requires_grad:  # It does not if the whole network is frozen.
-            self.output.backward(gradient.to(self.output.dtype))
+            torch.autograd.backward(outputs, [gradient.to(self.output.dtype) for gradient in gradients])
         try:  # The setting is not left on: it would be saved, and outlast the edits that make it unsafe.
             for group in self.fused_groups:
                 group["fused"] = True
@@ -54,9 +54,24 @@ class _Network:
 
 
 class AutogradActor(_Network):
+    sums: Tensor
+
     def evaluate(self, observations: Observations) -> Tensor:
         self.output = self.module(observations)
         return self.output.detach()
+
+    def evaluate_with_sums(self, observations: Observations) -> tuple[Tensor, Tensor]:
+        layers = [layer for layer in self.module.modules() if isinstance(layer, nn.Linear)]
+        if not layers:
+            raise ValueError("The actor has no Linear layer, and so no sums before its tanh.")
+        with layers[-1].register_forward_hook(lambda _layer, _inputs, sums: setattr(self, "sums", sums)):
+            return self.evaluate(observations), self.sums.detach()
+
+    def descend(self, gradient: Tensor, sum_gradient: Tensor | None = None) -> None:
+        if sum_gradient is None:
+            self._descend([self.output], [gradient])
+        else:
+            self._descend([self.output, self.sums], [gradient, sum_gradient])
 
     @torch.no_grad()
     def evaluate_target(self, observations: Observations) -> Tensor:
@@ -73,6 +88,9 @@ class AutogradCritics(_Network):
     @torch.no_grad()
     def evaluate_target(self, observations: Observations, actions: Tensor) -> Tensor:
         return torch.cat(self.target(observations, actions), dim=1).T
+
+    def descend(self, gradient: Tensor) -> None:
+        self._descend([self.output], [gradient])
 
     def evaluate_one(self, index: int, observations: Observations, actions: Tensor) -> Tensor:
         self.actions = actions.detach().requires_grad_()

@@ -28,6 +28,8 @@ class RolloutAlgorithm(OffPolicyAlgorithm):
     """The half of TD3X that meets the env: warm-up, exploration, storing, and when to train."""
 
     exploration_noise: float | Schedule
+    exploration_correlation: float
+    _noise: Any = None  # The last step's, before it was scaled.
     _vec_normalize_env: Any  # What normalises samples, which SB3 takes to be the VecNormalize.
     _last_obs: Any
     _rng: np.random.Generator
@@ -242,7 +244,8 @@ class RolloutAlgorithm(OffPolicyAlgorithm):
             scaled = self._scaled_prediction(self._last_obs)
             if action_noise is None:
                 deviation = scheduled("exploration_noise", self.exploration_noise, self._current_progress_remaining)
-                scaled = exploration.add_noise(scaled, deviation * self._rng.standard_normal(scaled.shape, np.float32))
+                self._noise = exploration.next_noise(self._rng, scaled.shape, self._noise, self.exploration_correlation)
+                scaled = exploration.add_noise(scaled, deviation * self._noise)
         if action_noise is not None:
             scaled = exploration.add_noise(scaled, action_noise())
         if math.isnan(np.add.reduce(scaled, None)):

@@ -115,6 +115,15 @@ def test_interrupted_run_resumes_from_its_checkpoint(tmp_path):
     assert [point | {"seconds": 0} for point in resumed] == [point | {"seconds": 0} for point in whole]
 
 
+def test_evaluations_do_not_disturb_a_presets_schedule(tmp_path):
+    text = "{steps: 60, seeds: [0], eval_episodes: 1, tasks: [Pendulum-v1], variants: {one: {preset: strong}}}"
+    run = plan.read(write(tmp_path, text))[1][0]
+    run.settings.update(learning_starts=10, batch_size=8)
+    often, seldom = (trial.execute(run._replace(eval_every=every), tmp_path, 999, id) for every in (20, 60))
+    assert (len(often), len(seldom)) == (4, 2)
+    assert often[-1]["return"] == seldom[-1]["return"] != seldom[0]["return"]
+
+
 def test_interval_resamples_seeds_within_tasks():
     assert report.interval([np.array([1.0, 3.0]), np.array([10.0, 10.0])], 1) == "6.0 [5.5, 6.5]"
     assert report.interval([np.array([2.0])], 1) == "2.0"

@@ -35,6 +35,16 @@ def test_exploration_noise_is_gaussian_on_the_scaled_action(noise, deviation):
     assert actions(env).std() == pytest.approx(10 * deviation, rel=0.06)
 
 
+def test_correlated_noise_keeps_its_size_and_is_each_envs_own():
+    envs = [Ledger(name) for name in range(2)]
+    settings = {"learning_starts": 0, "gradient_steps": 0, "exploration_correlation": 0.7}
+    hold_actor_at(small(vector(*envs), **settings), 0).learn(6000)
+    first, second = np.array([[step[1].item() for step in env.served] for env in envs])
+    assert first.std() == pytest.approx(0.1, rel=0.08)
+    assert np.corrcoef(first[1:], first[:-1])[0, 1] == pytest.approx(0.7, abs=0.04)
+    assert np.corrcoef(first, second)[0, 1] == pytest.approx(0, abs=0.08)
+
+
 def test_exploration_noise_follows_its_schedule():
     env = Ledger()
     hold_actor_at(small(env, learning_starts=0, exploration_noise=lambda left: 0.1 * (left > 0.5)), 0).learn(20)

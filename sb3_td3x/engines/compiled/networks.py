@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import nn
 
 from sb3_td3x.engines import Observations
 from sb3_td3x.engines.compiled import workspace
@@ -50,6 +51,11 @@ class TrainingSpace(GradientSpace):
         self.detours = {index: padded(len(self.table), *shape) for index, shape in shapes.items() if shape[1] % LANES}
         for index, matrices in self.detours.items():
             self.table["padded_gradient"][:, index] = addresses(matrices)
+        self.sums, self.sum_gradients = padded(2, *self.outputs[-1].shape)  # The last layer's, if it has a tanh.
+        if self.mlps.networks[0][-1].activation is nn.Tanh:
+            self.table["sums"][:, -1], self.table["sum_gradient"][:, -1] = map(
+                addresses, (self.sums, self.sum_gradients)
+            )
 
 
 class _Network:
@@ -93,11 +99,16 @@ class CompiledActor(_Network):
     def evaluate(self, observations: Observations) -> np.ndarray:
         return self._room(count_rows(observations)).evaluate(Pass.FORWARD, observations)[0]
 
+    def evaluate_with_sums(self, observations: Observations) -> tuple[np.ndarray, np.ndarray]:
+        actions = self.evaluate(observations)
+        return actions, self.space.sums[0, : len(actions)].copy()
+
     def evaluate_target(self, observations: Observations) -> np.ndarray:
         return self._room(count_rows(observations)).evaluate(Pass.FORWARD_TARGET, observations)[0]
 
-    def descend(self, gradient: np.ndarray) -> None:
+    def descend(self, gradient: np.ndarray, sum_gradient: np.ndarray | None = None) -> None:
         self.space.output_gradients[-1][0, : len(gradient)] = gradient
+        self.space.sum_gradients[0, : len(gradient)] = 0 if sum_gradient is None else sum_gradient
         self._descend()
 
 

@@ -14,6 +14,8 @@ class Case(NamedTuple):
 
     def __str__(self) -> str:
         text = f"{self.task.split('-')[0]}, {'x'.join(map(str, self.layers))}, batch {self.batch}"
+        if self.variant == "strong":
+            return f"{self.task.split('-')[0]}, the strong preset against SB3's defaults"
         return f"{text}, {self.variant}" if self.variant else text
 
     def steps_per_round(self) -> int:
@@ -43,7 +45,7 @@ USES = (
     *(Case(CHEETAH, variant=name) for name in ("8 envs", "64 envs", "VecNormalize", "n_steps=3", "Dict")),
     Case("BitFlipping", variant="HER"),
 )
-OPTIONS = tuple(Case(CHEETAH, variant=name) for name in ("normalize_observations", "lap", "pal"))
+OPTIONS = tuple(Case(CHEETAH, variant=name) for name in ("normalize_observations", "lap", "pal", "strong"))
 AUTOGRAD = (Case("Images", (256, 256), 64, "CnnPolicy"), Case(CHEETAH, variant="custom extractor"))
 
 

@@ -63,7 +63,7 @@ def _cells(row: Row) -> dict[str, str]:
         )
     if row["unit"] != "x":
         cells |= {f"{peer} / TD3X": _spread(speedups(row, peer)) for peer in row["samples"] if peer != "TD3X"}
-    if row.get("target"):
+    if "target" in row:
         cells["Target"] = f"{row['target']}: {'met' if is_met(row) else '**short**'}"
     if shares := row.get("shares"):
         cells["Arithmetic, env"] = f"{shares['arithmetic']:.0%}, {shares['env']:.0%}"

@@ -110,7 +110,8 @@ def uses(arena: Arena) -> Iterator[Row]:
 
 def options(arena: Arena) -> Iterator[Row]:
     """Options, against SB3 with `VecNormalize` or with uniform replay"""
-    yield from _learn_each(arena, cases.OPTIONS, PAIR, (2,))
+    for case in cases.OPTIONS:
+        yield from _learn(arena, case, PAIR, (2,), "2x SB3" if case.variant == "strong" else "3x SB3")
 
 
 def autograd(arena: Arena) -> Iterator[Row]:

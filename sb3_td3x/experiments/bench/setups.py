@@ -13,6 +13,8 @@ from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from stable_baselines3.common.vec_env import VecNormalize
 from torch import Tensor, nn
 
+from sb3_td3x import preset
+
 
 class Extractor(BaseFeaturesExtractor):
     def __init__(self, space: gym.spaces.Box) -> None:
@@ -45,6 +47,8 @@ def arguments(library: str, task: str, layers: list[int], batch: int, variant: s
             policy_kwargs[variant] = True
         case "lap" | "pal" if library == "TD3X":  # SB3 has nothing like them, and samples uniformly.
             settings["prioritized_replay"] = variant
+        case "strong" if library == "TD3X":
+            settings |= {name: value for name, value in preset(variant).items() if name != "learning_starts"}
         case "VecNormalize" | "normalize_observations":
             env = VecNormalize(make_vec_env(task))
         case "n_steps=3":
@@ -64,4 +68,4 @@ def arguments(library: str, task: str, layers: list[int], batch: int, variant: s
         settings["action_noise"] = NormalActionNoise(
             np.zeros(env.action_space.shape), np.full(env.action_space.shape, 0.1)
         )
-    return settings | {"env": env, "learning_rate": 1e-3, "seed": 0, "device": "cpu"}
+    return {"env": env, "learning_rate": 1e-3, "seed": 0, "device": "cpu"} | settings

@@ -9,6 +9,7 @@ import gymnasium as gym
 import pydantic
 from pydantic import BeforeValidator, Field, PositiveInt
 from ruamel.yaml import YAML, YAMLError
+from stable_baselines3.common.utils import LinearSchedule
 from torch import nn
 
 from sb3_td3x import TD3X, preset
@@ -59,6 +60,12 @@ class Study(Section):
         return seeds
 
 
+def _schedule_text(value: Any) -> str:
+    if not isinstance(value, LinearSchedule):  # Presets hold these. YAML can also give dates and the like.
+        raise TypeError(f"no setting takes a {type(value).__name__}, got {value}")
+    return repr(value)
+
+
 class Run(NamedTuple):
     """All that decides one run's results."""
 
@@ -75,7 +82,7 @@ class Run(NamedTuple):
         return f"{self.variant} on {self.task}, seed {self.seed}"
 
     def digest(self) -> str:
-        return hashlib.sha256(json.dumps(self, sort_keys=True).encode()).hexdigest()[:16]
+        return hashlib.sha256(json.dumps(self, sort_keys=True, default=_schedule_text).encode()).hexdigest()[:16]
 
     def build(self) -> TD3X:
         env, settings = gym.make(self.task), _merged({"device": "cpu"}, self.settings)

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.vec_env import VecEnv
@@ -31,6 +32,39 @@ def _evaluate(run: Run, model: TD3X, env: VecEnv) -> Point:
     return {"return": float(returns), **values}  # type: ignore[arg-type]
 
 
+class _Recorder(BaseCallback):
+    """Evaluates between rollouts. A call of ``learn`` for each evaluation would start the schedules afresh."""
+
+    model: Any
+
+    def __init__(self, run: Run, path: Path, save_seconds: float, report: Callable[[int], None]) -> None:
+        super().__init__()
+        self.run, self.path, self.save_seconds, self.report = run, path, save_seconds, report
+        self.steps = [*range(0, run.steps, run.eval_every), run.steps]
+
+    def _on_training_start(self) -> None:
+        self.points: list[Point] = vars(self.model).setdefault("study_points", [])  # So it is in the checkpoint.
+        self.env = self.model._wrap_env(make_vec_env(self.run.task))
+        self.resumed_at = self.saved_at = time.monotonic()
+
+    def _on_rollout_start(self) -> None:
+        while len(self.points) < len(self.steps) and (step := self.steps[len(self.points)]) <= self.model.num_timesteps:
+            seconds = time.monotonic() - self.resumed_at + (self.points[-1]["seconds"] if self.points else 0)
+            self.points.append({"step": step, "seconds": seconds, **_evaluate(self.run, self.model, self.env)})
+            if time.monotonic() - self.saved_at >= self.save_seconds:
+                self.model.save_checkpoint(self.path)
+                self.saved_at = time.monotonic()
+            self.report(step)
+            self.resumed_at = time.monotonic()
+
+    def _on_step(self) -> bool:
+        return True
+
+    def _on_training_end(self) -> None:
+        self._on_rollout_start()
+        self.env.close()
+
+
 def execute(run: Run, folder: Path, save_seconds: float, report: Callable[[int], None]) -> list[Point]:
     """The run's evaluations, from step 0 on.
 
@@ -41,17 +75,7 @@ def execute(run: Run, folder: Path, save_seconds: float, report: Callable[[int],
     path, device = checkpoint_path(run, folder), run.settings.get("device", "cpu")
     with _building:
         model: Any = TD3X.load_checkpoint(path, run.task, device) if path.exists() else run.build()
-    points: list[Point] = vars(model).setdefault("study_points", [])  # As an attribute, it is in the checkpoint.
-    env, saved = model._wrap_env(make_vec_env(run.task)), time.monotonic()
-    for step in [*range(0, run.steps, run.eval_every), run.steps][len(points) :]:
-        start = time.monotonic()
-        model.learn(step - model.num_timesteps, reset_num_timesteps=False)
-        seconds = time.monotonic() - start + (points[-1]["seconds"] if points else 0)
-        points.append({"step": step, "seconds": seconds, **_evaluate(run, model, env)})
-        if time.monotonic() - saved >= save_seconds:
-            model.save_checkpoint(path)
-            saved = time.monotonic()
-        report(step)
-    env.close()
+    recorder = _Recorder(run, path, save_seconds, report)
+    model.learn(run.steps - model.num_timesteps, recorder, reset_num_timesteps=False)
     model.env.close()
-    return points
+    return recorder.points

@@ -99,6 +99,15 @@ def copy_rows(out: Matrix, values: Matrix) -> None:
 
 
 @kernel
+def add_rows(out: Matrix, values: Matrix) -> None:
+    """``out += values``."""
+    for i in range(values.rows):
+        target, row = floats(at(out, i, 0)), floats(at(values, i, 0))
+        for j in range(values.columns):
+            target[j] += row[j]
+
+
+@kernel
 def adam(parameter: Any, begin: int, end: int, task: Any) -> None:
     """One step of ``torch.optim.Adam`` on ``parameter[begin:end]``. The step has been counted already."""
     step = np.float64(floats(parameter.step)[0])

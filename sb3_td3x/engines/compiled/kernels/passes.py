@@ -50,6 +50,8 @@ def _forward(task: Any, network: int, begin: int, end: int, target: bool) -> Non
             elementwise.multiply_in_place(outputs, inputs, weight, bias, floor)
         else:
             multiply(outputs, inputs, transposed(weight), bias, floor, layer.sparse_inputs != 0)
+        if layer.sums:
+            elementwise.copy_rows(_rows(layer.sums, layer.n_out, begin, end), outputs)
         if layer.activation == TANH:
             elementwise.apply_tanh(outputs)
 
@@ -62,6 +64,8 @@ def _backward(task: Any, network: int, begin: int, end: int, to_actions: bool) -
         gradient = _rows(layer.output_gradient, layer.n_out, begin, end)
         if layer.activation != LINEAR:
             elementwise.apply_slope(gradient, _rows(layer.outputs, layer.n_out, begin, end), layer.activation)
+        if layer.sum_gradient:
+            elementwise.add_rows(gradient, _rows(layer.sum_gradient, layer.n_out, begin, end))
         if index > 0 or to_actions:
             columns = layer.n_in if index > 0 else task.n_actions
             weight = window(_contiguous(layer.weight.value, layer), 0, layer.n_in - columns, layer.n_out, columns)

@@ -28,11 +28,13 @@ def _integers(*names: str) -> list[tuple[str, type]]:
 # The addresses of a contiguous parameter, of its gradient, of Adam's state for it and of its twin in the target.
 PARAMETER = np.dtype(_integers("value", "gradient", "exp_avg", "exp_avg_sq", "step", "target"))
 
-# ``inputs`` to ``padded_gradient`` are the addresses of matrices whose rows are ``row_stride`` apart.
+# ``inputs`` to ``sum_gradient`` are the addresses of matrices whose rows are ``row_stride`` apart. The last three may
+# be 0. ``sums`` gets the outputs as they are before a tanh, and ``sum_gradient`` joins the gradient there.
 LAYER = np.dtype(
     [
         *_integers("n_in", "n_out", "activation", "sparse_inputs"),
         *_integers("inputs", "outputs", "input_gradient", "output_gradient", "padded_gradient"),
+        *_integers("sums", "sum_gradient"),
         ("weight", PARAMETER),
         ("bias", PARAMETER),
     ]
