@@ -25,14 +25,15 @@ from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_td3x import checkpoint, loading, metrics, preprocessing
 from sb3_td3x.binding import PredictionBinding, TrainingBinding
+from sb3_td3x.export import writer
 from sb3_td3x.files import replacing, to_read
 from sb3_td3x.normalization import RewardScale
-from sb3_td3x.offline import loop as offline_loop
+from sb3_td3x.offline import datasets, loop, transitions
 from sb3_td3x.policies import Actor, CnnPolicy, Critics, MlpPolicy, MultiInputPolicy, TD3XPolicy
 from sb3_td3x.replay import access
 from sb3_td3x.rollout.algorithm import RolloutAlgorithm
 from sb3_td3x.rollout.wrappers import copy_env, replay_normalizer
-from sb3_td3x.settings import check_settings, number, own_copy, scheduled, whole_number
+from sb3_td3x.settings import check_settings, own_copy, scheduled
 from sb3_td3x.update import Report, Settings, Update
 
 PathOrFile = str | pathlib.Path | io.BufferedIOBase
@@ -41,7 +42,7 @@ NETWORKS = ("actor", "actor_target", "critic", "critic_target")
 # What no save or copy takes along.
 REBUILT = ["_training", "_prediction", "_latest", "_logger", "_custom_logger"]
 REBUILT += ["_stream", "_tripwire", "_journal", "_bc_alpha"]  # These last for one run of learning.
-_rule_settings = attrgetter(*Settings._fields[:-1], "_bc_alpha")
+_update_settings = attrgetter(*Settings._fields[:-1], "_bc_alpha")
 
 
 class TD3X(RolloutAlgorithm):
@@ -263,17 +264,11 @@ class TD3X(RolloutAlgorithm):
         self._prime_normalizer()
         if self.env is not None:
             self._preprocessing = None  # From here on, the policy is trained on what this env gives.
-        update = Update(engine, Settings._make(_rule_settings(self)), self._rng)
+        update = Update(engine, Settings._make(_update_settings(self)), self._rng)
         critic_losses, actor_losses = [], []
         with np.errstate(all="ignore"):  # Divergence gets one clear error below, and no warnings on the way.
             for _ in range(gradient_steps):
-                batch = access.next_batch(self, engine, batch_size, self._rng)
-                if self.normalize_rewards:
-                    batch = batch._replace(rewards=self._reward_scale.count_and_apply(batch.rewards, self.n_steps))
-                report = update.step(batch, self._n_updates + 1)
-                self._n_updates += 1
-                if self.prioritized_replay == "lap":
-                    access.reprioritize(self.replay_buffer, batch, report.errors)
+                report = self._update_once(update, batch_size)
                 critic_losses.append(report.critic_loss)
                 if report.actor_loss is not None:
                     actor_losses.append(report.actor_loss)
@@ -281,6 +276,16 @@ class TD3X(RolloutAlgorithm):
             self.logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
             metrics.record_loss(self.logger, "critic", critic_losses, self._n_updates)
             metrics.record_loss(self.logger, "actor", actor_losses, self._n_updates)
+
+    def _update_once(self, update: Update, batch_size: int) -> Report:
+        batch = access.next_batch(self, update.engine, batch_size, self._rng)
+        if self.normalize_rewards:
+            batch = batch._replace(rewards=self._reward_scale.count_and_apply(batch.rewards, self.n_steps))
+        report = update.step(batch, self._n_updates + 1)
+        self._n_updates += 1
+        if self.prioritized_replay == "lap":
+            access.reprioritize(self.replay_buffer, batch, report.errors)
+        return report
 
     def dump_logs(self) -> None:
         if self._latest is not None:
@@ -356,15 +361,12 @@ class TD3X(RolloutAlgorithm):
         :param terminations: True where the episode truly ended
         :param truncations: True where it was cut short, as by a time limit
         """
-        from sb3_td3x.offline.transitions import Log, add
-
-        add(self, Log(observations, actions, rewards, next_observations, terminations, truncations))
+        log = transitions.Log(observations, actions, rewards, next_observations, terminations, truncations)
+        transitions.add(self, log)
 
     def add_minari_dataset(self, dataset: Any) -> None:
         """Store a ``MinariDataset``, or the local one with that id, as ``add_transitions`` would."""
-        from sb3_td3x.offline.datasets import read_minari
-
-        self.add_transitions(*read_minari(self, dataset))
+        self.add_transitions(*datasets.read_minari(self, dataset))
 
     def learn_offline(
         self,
@@ -385,17 +387,9 @@ class TD3X(RolloutAlgorithm):
         :param log_interval: the number of updates between logs
         :param bc_alpha: the weight of the critic's value beside cloning the logged actions. At 0 the actor only clones.
         """
-        gradient_steps, bc_alpha = whole_number("gradient_steps", gradient_steps, 0), number("bc_alpha", bc_alpha)
-        access.require_samples(self.replay_buffer)
-        if self._vec_normalize_env is None:
-            preprocessing.require_unscaled(self)
-        self._start_counting(gradient_steps, reset_num_timesteps, tb_log_name)
-        self._restore_generators(carry_on=not reset_num_timesteps)
-        try:
-            self._bc_alpha = bc_alpha
-            offline_loop.run(self, gradient_steps, self._init_callback(callback), log_interval, progress_bar)
-        finally:
-            del self._bc_alpha
+        with loop.cloning(self, bc_alpha):
+            loop.start(self, gradient_steps, reset_num_timesteps, tb_log_name)
+            loop.run(self, self._init_callback(callback), log_interval, progress_bar)
         return self
 
     def _is_learning(self) -> bool:
@@ -408,8 +402,6 @@ class TD3X(RolloutAlgorithm):
 
         :param path: a name that ends in ``.onnx``, which needs the ``onnx`` extra, or in ``.pt2``
         """
-        from sb3_td3x.export import writer
-
         writer.write(self, path, preprocessing.present(self))
 
     # Saving, loading and copying
