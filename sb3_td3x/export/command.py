@@ -59,7 +59,7 @@ def _find_preprocessing(model: TD3X, file: Path, statistics: str | None) -> Prep
 def run(source: Path, output: Path, vec_normalize: str | None) -> None:
     try:
         file = _model_file(source)
-        model = TD3X.load(file, device="cpu")
+        model = TD3X.load(file, device="cpu", verbose=0)
         preprocessing = _find_preprocessing(model, file, vec_normalize)
         inputs = writer.write(model, output, preprocessing)
     except (ValueError, OSError) as error:
