@@ -32,7 +32,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     command.add_argument("--seed", type=int, default=0)
     command.set_defaults(run=demo.run)
 
-    command = commands.add_parser("bench", help="time TD3X against SB3 and SBX, in about 45 minutes")
+    command = commands.add_parser("bench", help="time TD3X against SB3 and SBX, in about 50 minutes")
     command.add_argument("--only", nargs="+", choices=bench.SECTIONS, help="print these sections, and write nothing")
     command.add_argument("--page", type=Path, default=Path("docs/performance.md"), help="to update (%(default)s)")
     command.add_argument("--resume", action="store_true", help="keep the sections that an interrupted run finished")

@@ -99,7 +99,7 @@ class Workspace:
         if actions is not None:
             self.actions[:rows] = actions
         if self.mlps.normalizer is not None:
-            team.run(Pass.NORMALIZE, self._task_address, threads=1)
+            team.run(Pass.NORMALIZE, self._task_address, 1)
         self.run(kind)
         return self.outputs[-1][:, :rows].copy()
 
