@@ -19,7 +19,7 @@ def record_loss(logger: Logger, network: str, losses: list[Array], n_updates: in
     if not math.isfinite(mean):
         raise ValueError(
             f"Training has diverged: the {network} loss is {mean} at update {n_updates}. "
-            "Lower the learning rate, or scale the observations and rewards with VecNormalize."
+            "Lower the learning rate, or set normalize_rewards and normalize_observations."
         )
 
 

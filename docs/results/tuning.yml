@@ -1,7 +1,7 @@
 # Trials of the strong preset. These seeds are for tuning, and stay out of any final report.
 # The references are the TD3 paper's returns at a million steps.
-steps: 300_000
-seeds: [100]
+steps: 100_000
+seeds: [100, 101]
 eval_every: 5000
 eval_episodes: 5
 

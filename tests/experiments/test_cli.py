@@ -1,5 +1,6 @@
 import json
 import shutil
+import sys
 
 import numpy as np
 import pytest
@@ -51,3 +52,10 @@ def test_performance_page_is_what_the_stored_results_give(tmp_path):
     page = shutil.copy(ROOT / "docs/performance.md", tmp_path / "performance.md")
     report.publish(json.loads((ROOT / "docs/results/bench.json").read_text()), page)
     assert page.read_text() == (ROOT / "docs/performance.md").read_text()
+
+
+def test_missing_extra_is_one_line(monkeypatch):
+    monkeypatch.delitem(sys.modules, "sb3_td3x.experiments.study.run", raising=False)
+    monkeypatch.setitem(sys.modules, "distributed", None)
+    with pytest.raises(SystemExit, match=r"^distributed is not installed. Run: pip install 'sb3-td3x\[study\]'$"):
+        main(["study", "mine.yml"])
