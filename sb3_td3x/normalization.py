@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from sb3_td3x.observations import chunks, from_parts, parts, space_parts
 
-LIMIT = 10.0  # In standard deviations. It bounds the input from a value that had never varied before.
+LIMIT = 10.0  # In standard deviations. It bounds the input from a value that has hardly varied before.
 # A spread below these is rounding, and is not magnified: a share of the mean, and an absolute size.
 LEAST_RELATIVE_SPREAD, LEAST_SPREAD = 1e-6, 1e-12
 
@@ -27,11 +27,12 @@ class Normalizer(nn.Module):
     """``clip((x - mean) * scale, -LIMIT, LIMIT)`` on the vector parts of observations.
 
     The statistics lie flat, with the parts end to end. They change in ``update`` alone, whatever the training mode.
+    A value that has never varied has the scale 0, since the networks have learnt nothing about it.
     """
 
     mean: Tensor
     scale: Tensor
-    sums: Tensor  # Of x ** 0, x ** 1 and x ** 2, in float64.
+    sums: Tensor  # In float64: the first x, and with d = x - first, the sums of 1, d and d ** 2.
 
     def __init__(self, observation_space: spaces.Space) -> None:
         super().__init__()
@@ -41,7 +42,7 @@ class Normalizer(nn.Module):
             self.slices[key] = slice(size, size := size + math.prod(shape))
         self.register_buffer("mean", torch.zeros(size))
         self.register_buffer("scale", torch.ones(size))
-        self.register_buffer("sums", torch.zeros(3, size, dtype=torch.float64))
+        self.register_buffer("sums", torch.zeros(4, size, dtype=torch.float64))
 
     def forward(self, observations: Any) -> Any:
         result = dict(parts(observations))
@@ -51,20 +52,24 @@ class Normalizer(nn.Module):
         return from_parts(result)
 
     def is_blank(self) -> bool:
-        return not self.sums.numpy(force=True)[0, 0]
+        return not self.sums.numpy(force=True)[1, 0]
 
     def update(self, observations: Any) -> None:
         """Count a batch of NumPy observations in."""
         sums = self.sums.numpy(force=True).astype(np.float64)
         for key, place in self.slices.items():
-            counts, totals, squares = sums[:, place]
+            first, counts, totals, squares = sums[:, place]
             for values in chunks(parts(observations)[key].reshape(-1, len(counts))):
+                if not counts[0]:
+                    first[:] = values[0]
+                values -= first
                 counts += len(values)
                 totals += np.add.reduce(values)
                 squares += np.add.reduce(values * values)
-        mean, mean_square = sums[1:] / sums[0]
+        shift, mean_square = sums[2:] / sums[1]
+        mean = sums[0] + shift
         least = LEAST_RELATIVE_SPREAD * abs(mean) + LEAST_SPREAD
-        scale = 1 / np.sqrt(np.maximum(mean_square - mean * mean, least * least))
+        scale = (mean_square > 0) / np.sqrt(np.maximum(mean_square - shift * shift, least * least))
         for buffer, values in ((self.sums, sums), (self.mean, mean), (self.scale, scale)):
             buffer.copy_(torch.from_numpy(values))
 

@@ -20,7 +20,7 @@ def test_values_worked_by_hand():
     normalizer = Normalizer(spaces.Box(-np.inf, np.inf, (3,)))
     assert normalizer(torch.tensor([[1.0, 2, 30]])).tolist() == [[1, 2, 10]]
     normalizer.update(np.array([[1.0, 0.1, 0], [5, 0.1, 1]]))  # Means 3, 0.1 and 0.5; deviations 2, 0 and 0.5.
-    assert normalizer(torch.tensor([[4.0, 0.1, -99], [3, 0.2, 2]])).tolist() == [[0.5, 0, -10], [0, 10, 3]]
+    assert normalizer(torch.tensor([[4.0, 0.1, -99], [3, 0.2, 2]])).tolist() == [[0.5, 0, -10], [0, 0, 3]]
 
 
 @given(cuts=st.lists(st.integers(1, 70_000), max_size=4), mean=st.floats(-1e3, 1e3), unit=st.floats(1e-6, 1e6))
@@ -31,6 +31,13 @@ def test_statistics_do_not_depend_on_the_batches_or_the_units(cuts, mean, unit):
         normalizer.update(batch)
     found = normalizer(torch.from_numpy(values)).double()
     np.testing.assert_allclose([found.mean(0), found.std(0)], [[0, 0], [1, 1]], atol=1e-4)
+
+
+def test_value_that_never_varied_in_training_does_not_move_the_action():
+    model = small(Ledger(name=7.3), **NORMALIZED).learn(30)
+    assert model.predict(np.array([7.3, 2, 3]))[0] == model.predict(np.array([7.31, 2, 3]))[0]
+    model.set_env(Ledger(name=7.31))
+    assert model.learn(1).predict(np.array([7.3, 2, 3]))[0] != model.predict(np.array([7.31, 2, 3]))[0]
 
 
 def test_images_and_discrete_parts_are_left_alone():

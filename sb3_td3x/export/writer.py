@@ -34,7 +34,8 @@ def probes(model: Any, preprocessing: Preprocessing) -> Any:
     found = {key: _probe_part(space, rng) for key, space in space_parts(model.observation_space).items()}
     for key, place in normalizer.slices.items() if normalizer else ():
         mean, scale = (values.numpy(force=True)[place] for values in (normalizer.mean, normalizer.scale))
-        found[key] = (mean + rng.standard_normal((PROBES, len(mean))) / scale).reshape(found[key].shape)
+        spread = np.divide(1, scale, out=np.ones_like(scale), where=scale > 0)
+        found[key] = (mean + spread * rng.standard_normal((PROBES, len(mean)))).reshape(found[key].shape)
     for scaling in reversed(preprocessing.scalings):
         found[scaling.key] = scaling.mean + scaling.deviation * found[scaling.key]
     for key in preprocessing.channels_last:

@@ -68,6 +68,12 @@ def test_spread_that_float32_can_barely_hold_is_normalised_as_in_float64(tmp_pat
     assert_acts_alike(tmp_path / "policy.onnx", model, space, env.normalize_obs)
 
 
+def test_policy_with_a_constant_input_is_exported(tmp_path):
+    model = small(Ledger(), policy_kwargs={"normalize_observations": True}).learn(14)
+    model.export(tmp_path / "policy.pt2")
+    assert_acts_alike(tmp_path / "policy.pt2", model, spaces.Box(0, 5, (3,)))
+
+
 def test_onnx_interface_has_plain_names(tmp_path):
     import onnxruntime
 
