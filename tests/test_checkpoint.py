@@ -16,7 +16,7 @@ from stable_baselines3.common.vec_env import SubprocVecEnv, VecFrameStack, VecMo
 
 from sb3_td3x import TD3X, ResumeCallback, checkpoint, preset
 from tests import resumable
-from tests.support import ROOT, At, Ledger, assert_same_rows, returns, same_weights, small, stored, vector
+from tests.support import ROOT, At, Ledger, assert_same_rows, exported, returns, same_weights, small, stored, vector
 
 DATA = ROOT / "tests" / "data"
 
@@ -176,6 +176,15 @@ def test_files_of_format_1_open_whole():
         model.train(1, 8)
         assert {int(state["step"]) for state in model.critic.optimizer.state.values()} == {21}
     assert resumed.learn(5, reset_num_timesteps=False).replay_buffer.size() == 35
+
+
+def test_options_of_format_1_open_whole(tmp_path):
+    model = TD3X.load_checkpoint(DATA / "options-1.zip")
+    model.export(tmp_path / "policy.pt2")  # It needs both normalisers.
+    assert exported(tmp_path / "policy.pt2")(np.float32([[0.6, -0.8, 1.5]])).item() == pytest.approx(0.37027, abs=1e-4)
+    state = (model._reward_scale.value, model.replay_buffer.priorities.sum(), model._noise.item())
+    assert state == pytest.approx((0.1404565, 51.6145, 0.12003994))
+    assert model.exploration_noise(0.5) == pytest.approx(0.15)
 
 
 def start(path, steps, save_freq):
