@@ -1,7 +1,7 @@
 # Trials of the strong preset. These seeds are for tuning, and stay out of any final report.
 # The references are the TD3 paper's returns at a million steps.
 steps: 100_000
-seeds: [100, 101]
+seeds: [100]
 eval_every: 5000
 eval_episodes: 5
 
