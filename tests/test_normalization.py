@@ -117,6 +117,15 @@ def test_new_model_takes_its_statistics_from_a_loaded_buffer(then):
     torch.testing.assert_close(new.policy.normalizer.state_dict(), old.policy.normalizer.state_dict())
 
 
+def test_users_own_module_named_normalizer_is_left_alone():
+    class Policy(TD3XPolicy):
+        def __init__(self, *args, **kwargs):
+            super().__init__(*args, **kwargs)
+            self.normalizer = torch.nn.Identity()
+
+    assert same_weights(small(policy=Policy).learn(20), small(engine="autograd").learn(20))
+
+
 def test_reward_scale_worked_by_hand():
     scale = RewardScale()
     assert scale.count_and_apply(np.zeros(2), n_steps=2).tolist() == [0, 0]

@@ -53,7 +53,8 @@ class RolloutAlgorithm(OffPolicyAlgorithm):
     @property
     def _normalizer(self) -> Normalizer | None:
         """The policy's own. Asking a module for an attribute that it lacks would be slow."""
-        return self.policy._modules.get("normalizer")  # type: ignore[return-value]
+        normalizer = self.policy._modules.get("normalizer")
+        return normalizer if isinstance(normalizer, Normalizer) else None
 
     def _prepare_buffer(self) -> None:
         """Get ready to store transitions."""
