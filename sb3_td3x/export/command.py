@@ -20,8 +20,8 @@ def _zoo_settings(folder: Path) -> Path | None:
 
 
 def _model_file(source: Path) -> Path:
-    if not source.is_dir():
-        return to_read(source, ".zip")
+    if not (file := to_read(source, ".zip")).is_dir():
+        return file
     settings = _zoo_settings(source)
     if settings is None or not (file := source / f"{settings.name}.zip").exists():
         models = sorted(str(path) for path in source.glob("**/*.zip"))[:5]

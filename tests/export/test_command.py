@@ -42,6 +42,7 @@ def test_zoo_run_is_exported_with_its_statistics(tmp_path, monkeypatch, algo, no
 def test_checkpoint_is_exported_with_its_statistics(tmp_path, capsys):
     model = small(VecNormalize(make_vec_env("Pendulum-v1"))).learn(30)
     model.save_checkpoint(tmp_path / "run")
+    (tmp_path / "run").mkdir()  # As for the run's logs.
     expected = model.predict(model.env.normalize_obs(PROBES))[0]
     np.testing.assert_allclose(export(tmp_path, tmp_path / "run"), expected, atol=1e-5)
     assert "with VecNormalize's statistics.\nInput observation: float32, batch x 3" in capsys.readouterr().out
