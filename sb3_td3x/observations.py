@@ -7,6 +7,7 @@ import numpy as np
 from gymnasium import spaces
 
 CHUNK = 2**16  # Values, so that a float64 copy stays in the cache.
+LARGEST = float(np.finfo(np.float32).max)
 
 
 def parts(observations: Any) -> dict[Any, Any]:
@@ -35,3 +36,8 @@ def chunks(rows: np.ndarray) -> Iterator[np.ndarray]:
     """Some rows at a time, as float64, in which long sums stay accurate."""
     step = max(CHUNK * len(rows) // max(rows.size, 1), 1)
     return (rows[start : start + step].astype(np.float64) for start in range(0, len(rows), step))
+
+
+def fits_float32(values: np.ndarray) -> np.ndarray:
+    """For each value, whether the networks would see a finite number."""
+    return np.abs(values) <= np.float32(LARGEST)

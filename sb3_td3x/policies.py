@@ -18,7 +18,14 @@ from stable_baselines3.common.torch_layers import (
 from stable_baselines3.common.type_aliases import PyTorchObs, Schedule
 from torch import Tensor, nn
 
-from sb3_td3x.normalization import NormalizedExtractor, Normalizer
+from sb3_td3x.normalization import NormalizedExtractor, Normalizer, is_vector
+from sb3_td3x.observations import space_parts
+
+
+def action_extent(space: spaces.Box) -> tuple[np.ndarray, ...]:
+    """The low bound, high bound, centre and radius, in at least float64. Halving first keeps wide bounds finite."""
+    low, high = (bound.astype(np.promote_types(space.dtype, np.float64)) for bound in (space.low, space.high))
+    return low, high, low / 2 + high / 2, high / 2 - low / 2
 
 
 class _SquashedPolicy(BasePolicy):
@@ -31,9 +38,7 @@ class _SquashedPolicy(BasePolicy):
 
     def __init__(self, observation_space: spaces.Space, action_space: spaces.Box, **kwargs: Any) -> None:
         super().__init__(observation_space, action_space, squash_output=True, **kwargs)
-        precise = np.promote_types(action_space.dtype, np.float64)
-        self._low, self._high = action_space.low.astype(precise), action_space.high.astype(precise)
-        self._centre, self._radius = self._low / 2 + self._high / 2, self._high / 2 - self._low / 2
+        self._low, self._high, self._centre, self._radius = action_extent(action_space)
         self._divisor = np.where(self._radius > 0, self._radius, 1)
 
     def scale_action(self, action: np.ndarray) -> np.ndarray:
@@ -177,8 +182,9 @@ class TD3XPolicy(_SquashedPolicy):
             net_arch = [256, 256] if self.features_extractor_class is NatureCNN else [400, 300]
         self.net_arch, self.activation_fn, self.two_actors = net_arch, activation_fn, two_actors
         self.n_critics, self.share_features_extractor = n_critics, share_features_extractor
-        self.normalize_observations, normalizer = normalize_observations, Normalizer(observation_space)
-        self.normalizer = normalizer if normalize_observations and normalizer.shapes else None
+        self.normalize_observations = normalize_observations
+        is_needed = normalize_observations and any(map(is_vector, space_parts(observation_space).values()))
+        self.normalizer = Normalizer(observation_space) if is_needed else None
 
         # Subclasses written for SB3 build their networks from these two dicts.
         common = super()._get_constructor_parameters() | {"activation_fn": activation_fn}

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from sb3_td3x.observations import from_parts, parts
+from sb3_td3x.policies import action_extent
 from sb3_td3x.preprocessing import Preprocessing, Scaling
 
 TRAINING_ONLY = ("actor_target", "critic", "critic_target", "second_actor", "second_actor_target")
@@ -39,10 +40,8 @@ class Controller(nn.Module):
         self.policy = copy.deepcopy(policy, dict.fromkeys(map(id, left_out))).cpu().requires_grad_(False)
         self.channels_last = preprocessing.channels_last
         self.scales: Any = nn.ModuleList(map(_Scale, preprocessing.scalings))
-        space = policy.action_space
-        dtype, low, high = np.promote_types(space.dtype, np.float32), space.low.astype(float), space.high.astype(float)
-        self.low, self.high = _constant(low, dtype), _constant(high, dtype)
-        self.centre, self.radius = _constant(low / 2 + high / 2, dtype), _constant(high / 2 - low / 2, dtype)
+        dtype, extent = np.promote_types(policy.action_space.dtype, np.float32), action_extent(policy.action_space)
+        self.low, self.high, self.centre, self.radius = (_constant(values, dtype) for values in extent)
         self.eval()
 
     def forward(self, observation: Any) -> Tensor:

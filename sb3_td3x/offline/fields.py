@@ -8,7 +8,7 @@ import numpy as np
 from gymnasium import spaces
 from stable_baselines3.common.preprocessing import is_image_space
 
-from sb3_td3x.rollout.stream import LARGEST
+from sb3_td3x.observations import fits_float32
 
 
 def numbers(name: str, values: Any) -> np.ndarray:
@@ -60,7 +60,7 @@ class Reader:
 
     def finite(self, name: str, values: Any, shape: tuple[int, ...] = ()) -> np.ndarray:
         array = self._shaped(name, values, shape)
-        return self._checked(name, array, np.abs(array) <= np.float32(LARGEST), "finite in float32")
+        return self._checked(name, array, fits_float32(array), "finite in float32")
 
     def flags(self, name: str, values: Any) -> np.ndarray:
         array = self._shaped(name, values, ())

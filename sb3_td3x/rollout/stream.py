@@ -7,17 +7,16 @@ from typing import Any
 import numpy as np
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize, unwrap_vec_normalize
 
-from sb3_td3x.observations import each, parts
+from sb3_td3x.observations import LARGEST, each, fits_float32, parts
 from sb3_td3x.rollout.wrappers import Tap, layers, replay_normalizer
 
-LARGEST = float(np.finfo(np.float32).max)
 FEW = 64  # Up to this many values, Python checks them sooner than NumPy starts up.
 
 
 def _is_finite(values: np.ndarray) -> bool:
     if values.dtype.kind != "f" or (values.size <= FEW and math.hypot(*values.ravel().tolist()) <= LARGEST):
         return True
-    return bool(np.abs(values).max() <= np.float32(LARGEST))
+    return bool(fits_float32(values).all())
 
 
 def _final_observations(ended: list[int], infos: list[dict[str, Any]]) -> dict[int, Any]:
@@ -71,7 +70,7 @@ class Stream:
     def _require_finite(self, field: str, key: str | None, values: Any, first_env: int = 0) -> None:
         values = np.asarray(values)
         if not _is_finite(values):
-            place = tuple(np.argwhere(~(np.abs(values) <= np.float32(LARGEST)))[0].tolist())
+            place = tuple(np.argwhere(~fits_float32(values))[0].tolist())
             name = field + ("" if key is None else f" {key!r}") + (f" at index {list(place[1:])}" if place[1:] else "")
             raise ValueError(
                 f"Env {first_env + place[0]} returned {values[place]} as its {name} at step {self.timestep}. "
