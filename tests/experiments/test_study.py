@@ -52,6 +52,14 @@ def test_settings_are_layered_key_by_key(tmp_path):
     assert (run.settings["policy_kwargs"], run.settings["policy_delay"]) == ({"net_arch": [16], "n_critics": 1}, 1)
 
 
+def test_every_variant_starts_before_any_second_seed(tmp_path, monkeypatch):
+    started = []
+    monkeypatch.setattr(runner, "_connect", lambda *_: "a client")
+    monkeypatch.setattr(runner, "_outcomes", lambda _client, runs, _folder: started.extend(runs) or ())
+    main(["study", str(write(tmp_path))])
+    assert [run.seed for run in started] == [3, 3, 4, 4]
+
+
 @pytest.mark.parametrize(
     "text",
     [
@@ -76,6 +84,8 @@ def test_file_as_people_save_it_gives_the_same_runs(tmp_path, text):
         ("[3, 4]", "[3, 3]", "seeds: .*twice"),
         ("Pendulum-v1", "Pendulu-v1", r"tasks\.Pendulu-v1"),
         ("Pendulum-v1", "CartPole-v1", r"tasks\.CartPole-v1.*Discrete"),
+        ("reference: 100", "published: {100: 5}", r"tasks\.Pendulum-v1\.published\.100"),
+        ("reference: 100", "published: {100: [5, -1]}", r"tasks\.Pendulum-v1\.published\.100"),
         ("preset: ddpg", "preset: ddgp", "variants.slow ddpg.*preset"),
         ("preset: ddpg", "preset:", "variants.slow ddpg.preset"),
         ("preset: ddpg", "tasks: [Hopper-v5]", "variants.slow ddpg.tasks"),
@@ -127,6 +137,31 @@ def test_evaluations_do_not_disturb_a_presets_schedule(tmp_path):
 def test_interval_resamples_seeds_within_tasks():
     assert report.interval([np.array([1.0, 3.0]), np.array([10.0, 10.0])], 1) == "6.0 [5.5, 6.5]"
     assert report.interval([np.array([2.0])], 1) == "2.0"
+
+
+def test_report_cuts_longer_runs_and_published_points_to_each_length(tmp_path, monkeypatch):
+    text = STUDY.replace("reference: 100", "reference: 100, published: {1e2: [7, 1], 6e2: [9, 2]}")
+    study, runs = plan.read(write(tmp_path, text.replace("plain:", "plain: {steps: 600}")))
+    store, figures = {}, []
+    for run in runs:
+        steps = range(0, run.steps + 1, 50)
+        points = [{"step": n, "seconds": 0, "return": n, "true": n, "estimated": n + run.seed * 10} for n in steps]
+        store[str(run)] = {"points": points}
+    monkeypatch.setattr(report.Figure, "savefig", lambda figure, *_, **__: figures.append(figure))
+    report.write(study, runs, store, tmp_path / "trial")
+
+    returns, values = (
+        [[cell.strip() for cell in line.split("|")[2:-1]] for line in lines if line.startswith("| Pendulum")]
+        for lines in ((tmp_path / f"trial_{name}.md").read_text().splitlines() for name in ("table", "values_table"))
+    )
+    assert returns == [
+        ["300", "plain", "2", "200.0 [200.0, 200.0]"],
+        ["300", "slow ddpg", "2", "200.0 [200.0, 200.0]"],
+        ["600", "plain", "2", "500.0 [500.0, 500.0]"],
+    ]
+    assert values[-1] == ["600", "plain", "2", "500.0 [500.0, 500.0]", "35.0 [30.0, 40.0]"]
+    marks = [axes.containers[0].lines[0].get_xydata().tolist() for axes in figures[0].axes]
+    assert marks == [[[100, 7]], [[100, 7], [600, 9]]]
 
 
 def test_local_study_reports_a_failure_keeps_the_rest_and_skips_it_next_time(tmp_path, capsys, monkeypatch):

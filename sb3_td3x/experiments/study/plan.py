@@ -7,7 +7,7 @@ from typing import Annotated, Any, NamedTuple
 
 import gymnasium as gym
 import pydantic
-from pydantic import BeforeValidator, Field, PositiveInt
+from pydantic import BeforeValidator, Field, FiniteFloat, NonNegativeFloat, NonNegativeInt, PositiveInt
 from ruamel.yaml import YAML, YAMLError
 from stable_baselines3.common.utils import LinearSchedule
 from torch import nn
@@ -32,6 +32,7 @@ class Section(pydantic.BaseModel, extra="forbid", coerce_numbers_to_str=True):
 
 class Task(Section):
     reference: float | None = Field(None, gt=0)
+    published: dict[NonNegativeInt, tuple[FiniteFloat, NonNegativeFloat]] = {}  # By step: a mean and its deviation.
     value_episodes: int = Field(0, ge=0)
 
 
@@ -128,7 +129,7 @@ def _first_run(study: Study, name: str, task_name: str) -> Run:
 
 
 def read(path: Path) -> tuple[Study, list[Run]]:
-    """The study, and its runs in the order in which to start them."""
+    """The study, and its runs in the order in which they are reported."""
     try:
         study = Study.model_validate(YAML(typ="safe", pure=True).load(path))
     except (OSError, YAMLError) as error:

@@ -39,12 +39,22 @@ def _curve(axes: Any, points: pd.DataFrame, column: str, label: str, colour: int
     axes.fill_between(curve.index, curve["min"], curve["max"], color=f"C{colour}", alpha=0.15, linewidth=0)
 
 
-def _plot_returns(points: pd.DataFrame, variants: list[str], path: Path) -> None:
-    tasks = points.groupby("task", sort=False)
-    for axes, (task, group) in zip(_panels(len(tasks), path), tasks, strict=True):
+def _comparisons(points: pd.DataFrame) -> Iterator[tuple[str, int, pd.DataFrame]]:
+    """Each task at each length of run. Longer runs also appear cut short, so that like is compared with like."""
+    for task, group in points.groupby("task", sort=False):
+        lengths = group.groupby("variant")["step"].transform("max")
+        for steps in sorted(set(lengths)):
+            yield task, steps, group[(lengths >= steps) & (group["step"] <= steps)]
+
+
+def _plot_returns(study: Study, points: pd.DataFrame, path: Path) -> None:
+    comparisons = list(_comparisons(points))
+    for axes, (task, steps, group) in zip(_panels(len(comparisons), path), comparisons, strict=True):
         axes.set(title=task, ylabel="Return")
         for variant, runs in group.groupby("variant", sort=False):
-            _curve(axes, runs, "return", variant, variants.index(variant))
+            _curve(axes, runs, "return", variant, list(study.variants).index(variant))
+        if marks := [(step, *figures) for step, figures in study.tasks[task].published.items() if step <= steps]:
+            axes.errorbar(*np.transpose(marks), fmt="k.", linewidth=0.8, label="Published, with its deviation")
 
 
 def _plot_values(points: pd.DataFrame, path: Path) -> None:
@@ -61,36 +71,43 @@ def interval(samples: list[np.ndarray], digits: int) -> str:
     def mean(*groups: np.ndarray, axis: int = -1) -> Any:
         return np.mean([group.mean(axis=axis) for group in groups], axis=0)
 
-    text = f"{mean(*samples):.{digits}f}"
+    text = f"{mean(*samples):z.{digits}f}"
     if min(map(len, samples)) < 2:
         return text
     low, high = bootstrap(samples, mean, method="percentile", rng=0).confidence_interval
-    return f"{text} [{low:.{digits}f}, {high:.{digits}f}]"
+    return f"{text} [{low:z.{digits}f}, {high:z.{digits}f}]"
 
 
-def _final_returns(runs: pd.DataFrame, step: int) -> np.ndarray:
-    return runs[runs["step"] <= step].groupby("seed").tail(LAST).groupby("seed")["return"].mean().to_numpy()
+def _finals(points: pd.DataFrame) -> Iterator[tuple[dict[str, str], pd.DataFrame]]:
+    """For each line of a table: its first cells, and a row for each seed with the means of its last evaluations."""
+    for task, steps, group in _comparisons(points):
+        for variant, runs in group.groupby("variant", sort=False):
+            finals = runs.groupby("seed").tail(LAST).groupby("seed").mean(numeric_only=True)
+            yield {"Task": task, "Steps": f"{steps:,}", "Variant": variant, "Seeds": str(len(finals))}, finals
 
 
-def _tables(study: Study, points: pd.DataFrame) -> str:
-    """Longer runs also appear at the lengths of shorter ones, so that like can be compared with like."""
+def _return_tables(study: Study, points: pd.DataFrame) -> str:
     returns: list[dict[str, str]] = []
-    scores: dict[tuple[str, int], dict[str, np.ndarray]] = {}
-    for task, group in points.groupby("task", sort=False):
-        for step in sorted(set(group.groupby("variant")["step"].max())):
-            for variant, runs in group.groupby("variant", sort=False):
-                if runs["step"].max() >= step:
-                    finals = _final_returns(runs, step)
-                    cells = (task, f"{step:,}", variant, str(len(finals)), interval([finals], 1))
-                    returns.append(dict(zip(("Task", "Steps", "Variant", "Seeds", "Return"), cells, strict=True)))
-                    if reference := study.tasks[task].reference:
-                        scores.setdefault((variant, step), {})[task] = finals / reference
+    scores: dict[tuple[str, str], dict[str, np.ndarray]] = {}
+    for cells, finals in _finals(points):
+        task, samples = cells["Task"], finals["return"].to_numpy()
+        returns.append(cells | {"Return": interval([samples], 1)})
+        if reference := study.tasks[task].reference:
+            scores.setdefault((cells["Variant"], cells["Steps"]), {})[task] = samples / reference
     text = markdown(f"The mean of the last {LAST} evaluations, with 95% bootstrap intervals", returns)
     lines = [
-        {"Variant": variant, "Steps": f"{step:,}", "Tasks": ", ".join(tasks), "Score": interval([*tasks.values()], 2)}
-        for (variant, step), tasks in scores.items()
+        {"Variant": variant, "Steps": steps, "Tasks": ", ".join(tasks), "Score": interval([*tasks.values()], 2)}
+        for (variant, steps), tasks in scores.items()
     ]
     return f"{text}\n{markdown('Return over the reference, averaged over tasks', lines)}" if lines else text
+
+
+def _value_table(values: pd.DataFrame) -> str:
+    lines = []
+    for cells, finals in _finals(values):
+        true, estimated = finals["true"].to_numpy(), finals["estimated"].to_numpy()
+        lines.append(cells | {"True value": interval([true], 1), "Overestimate": interval([estimated - true], 1)})
+    return markdown(f"Values over the last {LAST} evaluations, with 95% bootstrap intervals", lines)
 
 
 def write(study: Study, runs: list[Run], store: dict[str, Any], stem: Path) -> str:
@@ -101,11 +118,12 @@ def write(study: Study, runs: list[Run], store: dict[str, Any], stem: Path) -> s
     names = [(run, {"variant": run.variant, "task": run.task, "seed": run.seed}) for run in finished]
     points = pd.DataFrame(name | point for run, name in names for point in store[str(run)]["points"])
     points[[*KEYS, "return", "seconds"]].round({"seconds": 1}).to_csv(f"{stem}.csv", index=False)
-    _plot_returns(points, list(study.variants), Path(f"{stem}.png"))
+    _plot_returns(study, points, Path(f"{stem}.png"))
     if "true" in points:
         values = points[[*KEYS, "estimated", "true"]].dropna()
         values.to_csv(f"{stem}_values.csv", index=False)
         _plot_values(values, Path(f"{stem}_values.png"))
-    text = f"{len(finished)} of the study's {len(runs)} runs have finished.\n\n{_tables(study, points)}"
+        Path(f"{stem}_values_table.md").write_text(_value_table(values), encoding="utf-8")
+    text = f"{len(finished)} of the study's {len(runs)} runs have finished.\n\n{_return_tables(study, points)}"
     Path(f"{stem}_table.md").write_text(text, encoding="utf-8")
     return text

@@ -8,6 +8,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
+import dask
 from distributed import Client, LocalCluster, as_completed, get_worker
 from tqdm import tqdm
 
@@ -17,6 +18,13 @@ from sb3_td3x.experiments.study.trial import Point
 from sb3_td3x.files import replacing
 
 SAVE_SECONDS = 60.0
+# By default Dask samples each worker every few milliseconds for its dashboard, on the cores that are training.
+UNWATCHED = {
+    "distributed.worker.profile.enabled": False,
+    "distributed.admin.tick.interval": "500ms",
+    "distributed.admin.system-monitor.interval": "5s",
+    "distributed.admin.system-monitor.gil.enabled": False,
+}
 
 
 def _work(run: Run, folder: Path, save_seconds: float, topic: str) -> list[Point]:
@@ -33,6 +41,7 @@ def _connect(stack: ExitStack, scheduler: str | None, workers: int) -> Client:
             return stack.enter_context(Client(scheduler))
         except (OSError, ValueError) as error:
             raise StudyError(f"--scheduler: {error}") from error
+    stack.enter_context(dask.config.set(UNWATCHED))
     options: dict[str, Any] = {"threads_per_worker": 1, "memory_limit": 0, "silence_logs": logging.ERROR}
     options |= {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "scheduler_kwargs": {"dashboard": False}}
     return stack.enter_context(Client(stack.enter_context(LocalCluster(n_workers=workers, **options))))
@@ -81,6 +90,7 @@ def run(file: Path, output: Path | None, scheduler: str | None, workers: int, ch
         study, runs = plan.read(file)
         store = _read_store(store_path, runs)
         waiting = [run for run in runs if str(run) not in store]
+        waiting.sort(key=lambda run: study.seeds.index(run.seed))  # So every variant and task soon has a result.
         print(f"{len(runs) - len(waiting)} of {len(runs)} runs are finished already.")
         with ExitStack() as stack:
             client = _connect(stack, scheduler, min(workers, len(waiting))) if waiting else None
