@@ -11,7 +11,7 @@ import pytest
 from distributed import Client
 
 from sb3_td3x.experiments.cli import main
-from sb3_td3x.experiments.study import plan, report, trial
+from sb3_td3x.experiments.study import plan, plots, report, trial
 from sb3_td3x.experiments.study import run as runner
 from tests.support import ROOT
 
@@ -147,7 +147,7 @@ def test_report_cuts_longer_runs_and_published_points_to_each_length(tmp_path, m
         steps = range(0, run.steps + 1, 50)
         points = [{"step": n, "seconds": 0, "return": n, "true": n, "estimated": n + run.seed * 10} for n in steps]
         store[str(run)] = {"points": points}
-    monkeypatch.setattr(report.Figure, "savefig", lambda figure, *_, **__: figures.append(figure))
+    monkeypatch.setattr(plots.Figure, "savefig", lambda figure, *_, **__: figures.append(figure))
     report.write(study, runs, store, tmp_path / "trial")
 
     returns, values = (

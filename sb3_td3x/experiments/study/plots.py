@@ -1,0 +1,52 @@
+"""Draws a study's learning curves and value estimates."""
+
+import math
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from matplotlib.figure import Figure
+from matplotlib.ticker import EngFormatter
+
+from sb3_td3x.experiments.study.plan import Study
+
+
+def _panels(count: int, path: Path) -> Iterator[Any]:
+    columns = min(count, 4 if count != 6 else 3)
+    rows = math.ceil(count / columns)
+    figure = Figure(figsize=(max(4 * columns, 9), 3 * rows + 1), layout="constrained")
+    legend: dict[str, Any] = {}
+    for index in range(count):
+        axes = figure.add_subplot(rows, columns, index + 1, xlabel="Steps")
+        axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+        yield axes
+        legend |= dict(zip(*axes.get_legend_handles_labels()[::-1], strict=True))
+    options: dict[str, Any] = {"loc": "outside lower center", "ncols": 4, "title": "Mean and range over seeds"}
+    figure.legend(legend.values(), legend, **options)
+    figure.savefig(path, dpi=100)
+
+
+def _curve(axes: Any, points: pd.DataFrame, column: str, label: str, colour: int) -> None:
+    curve = points.groupby("step")[column].agg(["mean", "min", "max"])
+    axes.plot(curve.index, curve["mean"], label=label, color=f"C{colour}")
+    axes.fill_between(curve.index, curve["min"], curve["max"], color=f"C{colour}", alpha=0.15, linewidth=0)
+
+
+def plot_returns(study: Study, comparisons: list[tuple[str, int, pd.DataFrame]], path: Path) -> None:
+    """:param comparisons: for each panel, a task, a number of steps and the points up to there"""
+    for axes, (task, steps, group) in zip(_panels(len(comparisons), path), comparisons, strict=True):
+        axes.set(title=task, ylabel="Return")
+        for variant, runs in group.groupby("variant", sort=False):
+            _curve(axes, runs, "return", variant, list(study.variants).index(variant))
+        if marks := [(step, *figures) for step, figures in study.tasks[task].published.items() if step <= steps]:
+            axes.errorbar(*np.transpose(marks), fmt="k.", linewidth=0.8, label="Published, with its deviation")
+
+
+def plot_values(points: pd.DataFrame, path: Path) -> None:
+    groups = points.groupby(["variant", "task"], sort=False)
+    for axes, ((variant, task), runs) in zip(_panels(len(groups), path), groups, strict=True):
+        axes.set(title=f"{variant} on {task}", ylabel="Value")
+        _curve(axes, runs, "estimated", "Estimated", 3)
+        _curve(axes, runs, "true", "True", 0)
