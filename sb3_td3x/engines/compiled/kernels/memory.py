@@ -85,6 +85,18 @@ def stack_space(_: Any, size: Any) -> Any:
 
 
 @intrinsic
+def prefetch(_: Any, address: Any) -> Any:
+    """Ask for a line to be brought into the level-2 cache. Any address is allowed, since nothing is read."""
+
+    def emit(_context: Any, builder: Any, _: Any, values: Any) -> None:
+        for_reading, level_2, as_data = INT32(0), INT32(2), INT32(1)
+        pointer = builder.inttoptr(values[0], BYTE.as_pointer())
+        call(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, for_reading, level_2, as_data)
+
+    return types.void(types.int64), emit
+
+
+@intrinsic
 def read_flag(_: Any, address: Any) -> Any:
     """Read a 64-bit flag, and with it all that its writer had written before."""
 

@@ -14,12 +14,16 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from sb3_td3x.engines.compiled.kernels.memory import (
+    CACHE_LINE,
     FLOAT,
     Matrix,
     at,
     floats,
+    helper,
     kernel,
+    prefetch,
     stack_space,
+    transposed,
     window,
     words,
 )
@@ -58,17 +62,26 @@ class Strip(NamedTuple):
     tile: int
     masks: int  # A word for each row of ``a``: the columns to use.
     floor: np.float32
+    upcoming: Matrix  # The next tile's values, as contiguous rows. Each row of work fetches one, which hides the wait.
+
+
+@helper
+def _fetch_row(values: Matrix, row: int) -> None:
+    if row < values.rows:
+        for offset in range(0, values.columns * FLOAT + CACHE_LINE, CACHE_LINE):  # A row may start within a line.
+            prefetch(at(values, row, 0) + offset)
 
 
 def _strip_kernel(height: int, width: int) -> Any:
     @kernel
     def accumulate(strip: Strip) -> None:
-        out, start, a, tile, masks, floor = strip
+        out, start, a, tile, masks, floor, upcoming = strip
         for row in range(0, a.rows, height):
             left = a.rows - row
             bits = np.uint64(0)
             for offset in range(height):
                 bits |= words(masks)[row + min(offset, left - 1)]
+                _fetch_row(upcoming, row + offset)
             block = load_block(height, width, at(start, row, 0), start.row_stride, left)
             while bits:
                 k = lowest_bit(bits)
@@ -81,6 +94,13 @@ def _strip_kernel(height: int, width: int) -> Any:
 
 _sparse_strip = switch({width: _strip_kernel(1, width) for width in range(DENSE_WIDTH + 1, WIDTH + 1)})
 _dense_strip = switch({width: _strip_kernel(height, width) for width, height in DENSE_BLOCKS.items()})
+
+
+@helper
+def _by_rows(values: Matrix) -> Matrix:
+    """The same memory, turned so that its rows are contiguous. It has no rows if it is empty."""
+    values = values if values.column_stride == FLOAT else transposed(values)
+    return values if values.columns > 0 else window(values, 0, 0, 0, 0)
 
 
 @kernel
@@ -152,6 +172,8 @@ def multiply(out: Matrix, a: Matrix, b: Matrix, bias: int, floor: np.float32, ha
                 begin, end = vectors * strip // strips, vectors * (strip + 1) // strips
                 width, j = end - begin, begin * LANES
                 _pack(tile, window(b, k, j, DEPTH, width * LANES))
+                next_k, next_j = (k, end * LANES) if end < vectors else (k + DEPTH, 0)
+                upcoming = _by_rows(window(b, next_k, next_j, DEPTH, WIDTH * LANES))
                 target = start = window(out, i, j, HEIGHT, width * LANES)
                 if k == 0:
                     start = Matrix(first_row, target.rows, target.columns, 0, FLOAT)
@@ -159,11 +181,12 @@ def multiply(out: Matrix, a: Matrix, b: Matrix, bias: int, floor: np.float32, ha
                         floats(first_row)[column] = floats(bias)[j + column] if bias and column < target.columns else 0
                 # A lone row needs 8 vectors to hide the latency of its additions, and pays about 2 to find each value.
                 if width > DENSE_WIDTH and nonzeros * (max(width, 8) + 2) < part.rows * part.columns * width:
-                    _sparse_strip(width, Strip(target, start, part, tile, masks, least))
+                    _sparse_strip(width, Strip(target, start, part, tile, masks, least, upcoming))
                     continue
                 for vector in range(0, width, DENSE_WIDTH):
                     column = vector * LANES
                     narrow = window(target, 0, column, HEIGHT, DENSE_WIDTH * LANES)
                     narrow_start = window(start, 0, column, HEIGHT, DENSE_WIDTH * LANES)
-                    work = Strip(narrow, narrow_start, part, tile + column * FLOAT, masks, least)
+                    work = Strip(narrow, narrow_start, part, tile + column * FLOAT, masks, least, upcoming)
                     _dense_strip(min(DENSE_WIDTH, width - vector), work)
+                    upcoming = window(upcoming, 0, 0, 0, 0)
