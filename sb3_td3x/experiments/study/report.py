@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -37,25 +37,36 @@ def interval(samples: list[np.ndarray], digits: int) -> str:
     return f"{text} [{low:z.{digits}f}, {high:z.{digits}f}]"
 
 
-def _finals(points: pd.DataFrame) -> Iterator[tuple[dict[str, str], pd.DataFrame]]:
-    """For each line of a table: its first cells, and a row for each seed with the means of its last evaluations."""
+class Final(NamedTuple):
+    """One line of a table."""
+
+    task: str
+    steps: int
+    variant: str
+    by_seed: pd.DataFrame  # The means of each seed's last evaluations.
+
+    def cells(self) -> dict[str, str]:
+        seeds = str(len(self.by_seed))
+        return {"Task": self.task, "Steps": f"{self.steps:,}", "Variant": self.variant, "Seeds": seeds}
+
+
+def _finals(points: pd.DataFrame) -> Iterator[Final]:
     for task, steps, group in _comparisons(points):
         for variant, runs in group.groupby("variant", sort=False):
-            finals = runs.groupby("seed").tail(LAST).groupby("seed").mean(numeric_only=True)
-            yield {"Task": task, "Steps": f"{steps:,}", "Variant": variant, "Seeds": str(len(finals))}, finals
+            yield Final(task, steps, variant, runs.groupby("seed").tail(LAST).groupby("seed").mean(numeric_only=True))
 
 
 def _return_tables(study: Study, points: pd.DataFrame) -> str:
     returns: list[dict[str, str]] = []
-    scores: dict[tuple[str, str], dict[str, np.ndarray]] = {}
-    for cells, finals in _finals(points):
-        task, samples = cells["Task"], finals["return"].to_numpy()
-        returns.append(cells | {"Return": interval([samples], 1)})
-        if reference := study.tasks[task].reference:
-            scores.setdefault((cells["Variant"], cells["Steps"]), {})[task] = samples / reference
+    scores: dict[tuple[str, int], dict[str, np.ndarray]] = {}
+    for final in _finals(points):
+        samples = final.by_seed["return"].to_numpy()
+        returns.append(final.cells() | {"Return": interval([samples], 1)})
+        if reference := study.tasks[final.task].reference:
+            scores.setdefault((final.variant, final.steps), {})[final.task] = samples / reference
     text = markdown(f"The mean of the last {LAST} evaluations, with 95% bootstrap intervals", returns)
     lines = [
-        {"Variant": variant, "Steps": steps, "Tasks": ", ".join(tasks), "Score": interval([*tasks.values()], 2)}
+        {"Variant": variant, "Steps": f"{steps:,}", "Tasks": ", ".join(tasks), "Score": interval([*tasks.values()], 2)}
         for (variant, steps), tasks in scores.items()
     ]
     return f"{text}\n{markdown('Return over the reference, averaged over tasks', lines)}" if lines else text
@@ -63,9 +74,10 @@ def _return_tables(study: Study, points: pd.DataFrame) -> str:
 
 def _value_table(values: pd.DataFrame) -> str:
     lines = []
-    for cells, finals in _finals(values):
-        true, estimated = finals["true"].to_numpy(), finals["estimated"].to_numpy()
-        lines.append(cells | {"True value": interval([true], 1), "Overestimate": interval([estimated - true], 1)})
+    for final in _finals(values):
+        true, estimated = final.by_seed["true"].to_numpy(), final.by_seed["estimated"].to_numpy()
+        figures = {"True value": interval([true], 1), "Overestimate": interval([estimated - true], 1)}
+        lines.append(final.cells() | figures)
     return markdown(f"Values over the last {LAST} evaluations, with 95% bootstrap intervals", lines)
 
 
