@@ -23,6 +23,11 @@ def is_vector(space: spaces.Space) -> bool:
     return isinstance(space, spaces.Box | spaces.MultiBinary) and not is_image_space(space)
 
 
+def vector_shapes(space: spaces.Space) -> dict[str | None, Any]:
+    """The shapes of the parts of an observation that can be normalised."""
+    return {key: part.shape for key, part in space_parts(space).items() if is_vector(part)}
+
+
 class Normalizer(nn.Module):
     """``clip((x - mean) * scale, -LIMIT, LIMIT)`` on the vector parts of observations.
 
@@ -36,7 +41,7 @@ class Normalizer(nn.Module):
 
     def __init__(self, observation_space: spaces.Space) -> None:
         super().__init__()
-        self.shapes = {key: part.shape for key, part in space_parts(observation_space).items() if is_vector(part)}
+        self.shapes = vector_shapes(observation_space)
         self.slices, size = {}, 0
         for key, shape in self.shapes.items():
             self.slices[key] = slice(size, size := size + math.prod(shape))

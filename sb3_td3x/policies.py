@@ -18,8 +18,7 @@ from stable_baselines3.common.torch_layers import (
 from stable_baselines3.common.type_aliases import PyTorchObs, Schedule
 from torch import Tensor, nn
 
-from sb3_td3x.normalization import NormalizedExtractor, Normalizer, is_vector
-from sb3_td3x.observations import space_parts
+from sb3_td3x.normalization import NormalizedExtractor, Normalizer, vector_shapes
 
 
 def action_extent(space: spaces.Box) -> tuple[np.ndarray, ...]:
@@ -183,7 +182,7 @@ class TD3XPolicy(_SquashedPolicy):
         self.net_arch, self.activation_fn, self.two_actors = net_arch, activation_fn, two_actors
         self.n_critics, self.share_features_extractor = n_critics, share_features_extractor
         self.normalize_observations = normalize_observations
-        is_needed = normalize_observations and any(map(is_vector, space_parts(observation_space).values()))
+        is_needed = normalize_observations and vector_shapes(observation_space)
         self.normalizer = Normalizer(observation_space) if is_needed else None
 
         # Subclasses written for SB3 build their networks from these two dicts.
