@@ -9,6 +9,7 @@ import pandas as pd
 import psutil
 import pytest
 from distributed import Client
+from tqdm import tqdm
 
 from sb3_td3x.experiments.cli import main
 from sb3_td3x.experiments.study import plan, plots, report, trial
@@ -123,6 +124,14 @@ def test_interrupted_run_resumes_from_its_checkpoint(tmp_path):
     resumed, whole = trial.execute(run, tmp_path, 0, steps.append), trial.execute(run, tmp_path / "other", 0, id)
     assert steps == [240, 300]
     assert [point | {"seconds": 0} for point in resumed] == [point | {"seconds": 0} for point in whole]
+
+
+def test_resumed_steps_count_as_progress_but_not_as_speed():
+    reached = {}
+    with tqdm(total=1000, smoothing=0) as bar:
+        for event in (["fresh", 0], ["resumed", 400], ["fresh", 100], ["resumed", 500]):
+            runner._advance(bar, reached, (0.0, event))
+        assert "600/1000 [00:10<00:20, 20.00it/s]" in bar.format_meter(**bar.format_dict | {"elapsed": 10})
 
 
 def test_evaluations_do_not_disturb_a_presets_schedule(tmp_path):

@@ -5,6 +5,7 @@ import logging
 import uuid
 from collections.abc import Iterator
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -47,16 +48,19 @@ def _connect(stack: ExitStack, scheduler: str | None, workers: int) -> Client:
     return stack.enter_context(Client(stack.enter_context(LocalCluster(n_workers=workers, **options))))
 
 
+def _advance(bar: tqdm, reached: dict[str, int], event: tuple[float, list[Any]]) -> None:
+    name, step = event[1]
+    if name not in reached:
+        bar.initial += step  # Steps from a checkpoint would inflate the rate, and shorten the time left.
+    reached[name] = step
+    bar.update(sum(reached.values()) - bar.n)
+
+
 def _outcomes(client: Client, runs: list[Run], folder: Path) -> Iterator[tuple[Run, list[Point] | BaseException]]:
     """Each run with its points, or with what stopped it. The checkpoint goes once the caller has taken the points."""
-    topic, reached = uuid.uuid4().hex, dict.fromkeys(map(str, runs), 0)
+    topic = uuid.uuid4().hex
     with tqdm(total=sum(run.steps for run in runs), unit="step", unit_scale=True, smoothing=0) as bar:
-
-        def advance(event: tuple[float, list[Any]]) -> None:
-            name, reached[name] = event[1]
-            bar.update(sum(reached.values()) - bar.n)
-
-        client.subscribe_topic(topic, advance)
+        client.subscribe_topic(topic, partial(_advance, bar, {}))
         futures = {
             client.submit(_work, run, folder, SAVE_SECONDS, topic, priority=-place, pure=False): run
             for place, run in enumerate(runs)
