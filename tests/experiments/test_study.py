@@ -173,6 +173,16 @@ def test_report_cuts_longer_runs_and_published_points_to_each_length(tmp_path, m
     assert marks == [[[100, 7]], [[100, 7], [600, 9]]]
 
 
+@pytest.mark.parametrize(("names", "panels"), [("abc", []), ("dcba", [["d", "c"], ["d", "b"], ["d", "a"]])])
+def test_crowded_variants_are_also_drawn_beside_the_first(tmp_path, monkeypatch, names, panels):
+    variants = "".join(f"  {name}:\n" for name in names)
+    study, runs = plan.read(write(tmp_path, STUDY[: STUDY.index("  plain:")] + variants))
+    store, drawn = {str(run): {"points": [{"step": 300, "seconds": 0, "return": 1}]} for run in runs}, {}
+    monkeypatch.setattr(plots.Figure, "savefig", lambda figure, path, **_: drawn.update({path.name: figure.axes}))
+    report.write(study, runs, store, tmp_path / "trial")
+    assert [axes.get_legend_handles_labels()[1] for axes in drawn.get("trial_pairs.png", [])] == panels
+
+
 def test_local_study_reports_a_failure_keeps_the_rest_and_skips_it_next_time(tmp_path, capsys, monkeypatch):
     listening, write_report = set(), report.write
 

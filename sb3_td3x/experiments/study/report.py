@@ -14,6 +14,7 @@ from sb3_td3x.experiments.tables import markdown
 
 KEYS = ["variant", "task", "seed", "step"]
 LAST = 5  # A run's final return is the mean of this many evaluations.
+MOST_CURVES = 3  # That can be told apart in one panel.
 
 
 def _comparisons(points: pd.DataFrame) -> Iterator[tuple[str, int, pd.DataFrame]]:
@@ -22,6 +23,14 @@ def _comparisons(points: pd.DataFrame) -> Iterator[tuple[str, int, pd.DataFrame]
         lengths = group.groupby("variant")["step"].transform("max")
         for steps in sorted(set(lengths)):
             yield task, steps, group[(lengths >= steps) & (group["step"] <= steps)]
+
+
+def _pairs(points: pd.DataFrame) -> Iterator[tuple[str, int, pd.DataFrame]]:
+    """Where a comparison has too many curves to read, each variant beside the first alone."""
+    for task, steps, group in _comparisons(points):
+        first, *others = group["variant"].unique()
+        if len(others) >= MOST_CURVES:
+            yield from ((task, steps, group[group["variant"].isin([first, other])]) for other in others)
 
 
 def interval(samples: list[np.ndarray], digits: int) -> str:
@@ -90,6 +99,8 @@ def write(study: Study, runs: list[Run], store: dict[str, Any], stem: Path) -> s
     points = pd.DataFrame(name | point for run, name in names for point in store[str(run)]["points"])
     points[[*KEYS, "return", "seconds"]].round({"seconds": 1}).to_csv(f"{stem}.csv", index=False)
     plot_returns(study, list(_comparisons(points)), Path(f"{stem}.png"))
+    if pairs := list(_pairs(points)):
+        plot_returns(study, pairs, Path(f"{stem}_pairs.png"))
     if "true" in points:
         values = points[[*KEYS, "estimated", "true"]].dropna()
         values.to_csv(f"{stem}_values.csv", index=False)
