@@ -25,9 +25,9 @@ def _comparisons(points: pd.DataFrame) -> Iterator[tuple[str, int, pd.DataFrame]
             yield task, steps, group[(lengths >= steps) & (group["step"] <= steps)]
 
 
-def _pairs(points: pd.DataFrame) -> Iterator[tuple[str, int, pd.DataFrame]]:
+def _pairs(comparisons: list[tuple[str, int, pd.DataFrame]]) -> Iterator[tuple[str, int, pd.DataFrame]]:
     """Where a comparison has too many curves to read, each variant beside the first alone."""
-    for task, steps, group in _comparisons(points):
+    for task, steps, group in comparisons:
         first, *others = group["variant"].unique()
         if len(others) >= MOST_CURVES:
             yield from ((task, steps, group[group["variant"].isin([first, other])]) for other in others)
@@ -98,8 +98,9 @@ def write(study: Study, runs: list[Run], store: dict[str, Any], stem: Path) -> s
     names = [(run, {"variant": run.variant, "task": run.task, "seed": run.seed}) for run in finished]
     points = pd.DataFrame(name | point for run, name in names for point in store[str(run)]["points"])
     points[[*KEYS, "return", "seconds"]].round({"seconds": 1}).to_csv(f"{stem}.csv", index=False)
-    plot_returns(study, list(_comparisons(points)), Path(f"{stem}.png"))
-    if pairs := list(_pairs(points)):
+    comparisons = list(_comparisons(points))
+    plot_returns(study, comparisons, Path(f"{stem}.png"))
+    if pairs := list(_pairs(comparisons)):
         plot_returns(study, pairs, Path(f"{stem}_pairs.png"))
     if "true" in points:
         values = points[[*KEYS, "estimated", "true"]].dropna()
