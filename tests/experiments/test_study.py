@@ -9,10 +9,12 @@ import pandas as pd
 import psutil
 import pytest
 from distributed import Client
+from hypothesis import given
+from hypothesis import strategies as st
 from tqdm import tqdm
 
 from sb3_td3x.experiments.cli import main
-from sb3_td3x.experiments.study import plan, plots, report, trial
+from sb3_td3x.experiments.study import factors, plan, plots, report, trial
 from sb3_td3x.experiments.study import run as runner
 from tests.support import ROOT
 
@@ -30,6 +32,17 @@ variants:
   slow ddpg:
     preset: ddpg
     settings: {learning_rate: 0.0001}
+"""
+FACTORS = """\
+steps: 300
+seeds: [3, 4]
+settings: {policy_kwargs: {net_arch: [16]}}
+tasks: {Pendulum-v1: {reference: 100}, MountainCarContinuous-v0: {reference: 10}}
+variants: {plain: }
+factors:
+  fast: {tau: 0.5}
+  alone: {policy_kwargs: {n_critics: 1}}
+  far: {n_steps: 3}
 """
 
 
@@ -181,6 +194,48 @@ def test_crowded_variants_are_also_drawn_beside_the_first(tmp_path, monkeypatch,
     monkeypatch.setattr(plots.Figure, "savefig", lambda figure, path, **_: drawn.update({path.name: figure.axes}))
     report.write(study, runs, store, tmp_path / "trial")
     assert [axes.get_legend_handles_labels()[1] for axes in drawn.get("trial_pairs.png", [])] == panels
+
+
+@given(count=st.integers(1, 40), mirrored=st.booleans())
+def test_factors_are_balanced_against_each_other(count, mirrored):
+    combinations = factors.combinations(count, mirrored)
+    signs = np.array([[1] + [{"+": 1, "-": -1}[sign] for sign in row] for row in combinations])
+    assert count < len(set(combinations)) == len(combinations) <= 2 * count
+    np.testing.assert_array_equal(signs.T @ signs, len(signs) * np.eye(count + 1))
+
+
+def test_each_factors_gain_is_recovered_from_whole_sets_of_runs(tmp_path):
+    def final_return(run):
+        fast, alone = "tau" in run.settings, "n_critics" in run.settings["policy_kwargs"]
+        size = 100 if run.task == "Pendulum-v1" else 10
+        return size * (run.seed + 0.3 * fast - 0.1 * alone + 0.2 * (fast == alone))
+
+    study, runs = plan.read(write(tmp_path, FACTORS))
+    assert len(runs) == 16
+    assert all(run.settings["policy_kwargs"]["net_arch"] == [16] for run in runs)
+    store = {str(run): {"points": [{"step": 300, "seconds": 0, "return": final_return(run)}]} for run in runs[:-1]}
+    lines = report.write(study, runs, store, tmp_path / "trial").splitlines()[-3:]
+    means = [[cell.split()[0] for cell in line.strip("|").split("|")] for line in lines]
+    # The last term of the return passes for the third factor on each task, and cancels between them.
+    assert means == [
+        ["fast", "30.0", "3.0", "0.30"],
+        ["alone", "-10.0", "-1.0", "-0.10"],
+        ["far", "20.0", "-2.0", "0.00"],
+    ]
+
+
+@pytest.mark.parametrize(
+    ("good", "bad", "message"),
+    [
+        ("tau: 0.5", "tau: 5", r"factors\.fast.*tau"),
+        ("{tau: 0.5}", "{}", r"factors\.fast"),
+        ("n_steps: 3", "target_rule: double_q", r"factors, combined as \+\+\+.*n_critics"),
+        ("{plain: }", "{plain: , other: }", "factors: .*one variant"),
+    ],
+)
+def test_mistake_in_a_factor_is_reported_by_key(tmp_path, good, bad, message):
+    with pytest.raises(plan.StudyError, match=message):
+        plan.read(write(tmp_path, FACTORS.replace(good, bad)))
 
 
 def test_local_study_reports_a_failure_keeps_the_rest_and_skips_it_next_time(tmp_path, capsys, monkeypatch):

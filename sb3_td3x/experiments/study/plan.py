@@ -13,6 +13,7 @@ from stable_baselines3.common.utils import LinearSchedule
 from torch import nn
 
 from sb3_td3x import TD3X, preset
+from sb3_td3x.experiments.study import factors
 
 # Names go into spreadsheets, Markdown and plots, where these characters mean nothing special.
 Name = Annotated[str, Field(pattern=r"^[A-Za-z0-9][\w .,:/=+-]*$")]
@@ -40,6 +41,13 @@ class Variant(Section):
     preset: str = ""
     tasks: list[Name] | None = Field(None, min_length=1)
 
+    @pydantic.field_validator("preset")
+    @classmethod
+    def _is_known(cls, name: str) -> str:
+        if name:
+            preset(name)
+        return name
+
 
 class Study(Section):
     seeds: list[Seed] = Field(min_length=1)
@@ -47,6 +55,7 @@ class Study(Section):
     eval_episodes: PositiveInt = 10
     tasks: dict[Name, Annotated[Task, EmptyIfBlank]] = Field(min_length=1)
     variants: dict[Name, Annotated[Variant, EmptyIfBlank]] = Field(min_length=1)
+    factors: dict[Name, Annotated[dict[str, Any], Field(min_length=1)]] = {}
 
     @pydantic.field_validator("tasks", mode="before")
     @classmethod
@@ -59,6 +68,13 @@ class Study(Section):
         if len(set(seeds)) < len(seeds):
             raise ValueError("a seed is listed twice")
         return seeds
+
+    @pydantic.field_validator("factors")
+    @classmethod
+    def _change_one_variant(cls, factors: dict[str, Any], info: pydantic.ValidationInfo) -> dict[str, Any]:
+        if factors and len(info.data.get("variants", ())) > 1:
+            raise ValueError("factors are changes to one variant, and this study has several")
+        return factors
 
 
 def _schedule_text(value: Any) -> str:
@@ -105,26 +121,46 @@ def _merged(*layers: dict[str, Any]) -> dict[str, Any]:
     return merged
 
 
-def _first_run(study: Study, name: str, task_name: str) -> Run:
-    variant, task = study.variants[name], study.tasks.get(task_name)
-    if task is None:
-        raise StudyError(f"variants.{name}.tasks: {task_name} is not one of the study's tasks")
-    if (steps := variant.steps or task.steps or study.steps) is None:
-        raise StudyError(f"steps: not given for {name} on {task_name}")
+def _first_runs(study: Study, name: str, task: str) -> list[Run]:
+    """The variant on the task, or with factors, each of their combinations."""
+    if task not in study.tasks:
+        raise StudyError(f"variants.{name}.tasks: {task} is not one of the study's tasks")
+    run = _first_run(study, name, task)
+    for factor, settings in study.factors.items():
+        _check(run._replace(settings=_merged(run.settings, settings)), f"factors.{factor}")
+    if not study.factors:
+        return [run]
+    runs = []
+    for signs in factors.combinations(len(study.factors), mirrored=list(study.tasks).index(task) % 2 == 1):
+        chosen = [settings for settings, sign in zip(study.factors.values(), signs, strict=True) if sign == factors.ON]
+        runs.append(run._replace(variant=f"{name} {signs}", settings=_merged(run.settings, *chosen)))
+        _check(runs[-1], f"factors, combined as {signs},")
+    return runs
+
+
+def _check(run: Run, key: str) -> None:
+    """Build the run's model, and blame any mistake on ``key``."""
     try:
-        base = preset(variant.preset) if variant.preset else {}
-        settings = _merged(base, study.settings, task.settings, variant.settings)
-        if reserved := settings.keys() & RESERVED:
+        if reserved := run.settings.keys() & RESERVED:
             raise ValueError(f"{reserved.pop()} is decided by the study, and cannot be one of the settings")
-        run = Run(
-            name, task_name, study.seeds[0], steps, study.eval_every, study.eval_episodes, task.value_episodes, settings
-        )
         run.digest()
         run.build().get_env().close()  # type: ignore[union-attr]
     except (gym.error.Error, ImportError) as error:
-        raise StudyError(f"tasks.{task_name}: {error}") from error
+        raise StudyError(f"tasks.{run.task}: {error}") from error
     except (ValueError, TypeError, AssertionError, AttributeError) as error:
-        raise StudyError(f"variants.{name} on tasks.{task_name}: {error}") from error
+        raise StudyError(f"{key} on tasks.{run.task}: {error}") from error
+
+
+def _first_run(study: Study, name: str, task_name: str) -> Run:
+    variant, task = study.variants[name], study.tasks[task_name]
+    if (steps := variant.steps or task.steps or study.steps) is None:
+        raise StudyError(f"steps: not given for {name} on {task_name}")
+    base = preset(variant.preset) if variant.preset else {}
+    settings = _merged(base, study.settings, task.settings, variant.settings)
+    run = Run(
+        name, task_name, study.seeds[0], steps, study.eval_every, study.eval_episodes, task.value_episodes, settings
+    )
+    _check(run, f"variants.{name}")
     return run
 
 
@@ -140,5 +176,5 @@ def read(path: Path) -> tuple[Study, list[Run]]:
     pairs = [
         (name, task) for name, variant in study.variants.items() for task in dict.fromkeys(variant.tasks or study.tasks)
     ]
-    firsts = [_first_run(study, *pair) for pair in pairs]
+    firsts = [first for pair in pairs for first in _first_runs(study, *pair)]
     return study, [first._replace(seed=seed) for first in firsts for seed in study.seeds]

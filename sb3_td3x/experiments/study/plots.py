@@ -23,7 +23,7 @@ def _panels(count: int, path: Path) -> Iterator[Any]:
         axes.xaxis.set_major_formatter(EngFormatter(sep=""))
         yield axes
         legend |= dict(zip(*axes.get_legend_handles_labels()[::-1], strict=True))
-    options: dict[str, Any] = {"loc": "outside lower center", "ncols": 4, "title": "Mean and range over seeds"}
+    options: dict[str, Any] = {"loc": "outside lower center", "ncols": 4, "title": "Mean and range over runs"}
     figure.legend(legend.values(), legend, **options)
     figure.savefig(path, dpi=100)
 

@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 from scipy.stats import bootstrap
 
+from sb3_td3x.experiments.study import factors
 from sb3_td3x.experiments.study.plan import Run, Study
 from sb3_td3x.experiments.study.plots import plot_returns, plot_values
 from sb3_td3x.experiments.tables import markdown
@@ -81,6 +82,24 @@ def _return_tables(study: Study, points: pd.DataFrame) -> str:
     return f"{text}\n{markdown('Return over the reference, averaged over tasks', lines)}" if lines else text
 
 
+def _effect_table(study: Study, points: pd.DataFrame) -> str:
+    finals = points.groupby(KEYS[:3]).tail(LAST).groupby(KEYS[:3], sort=False, as_index=False)["return"].mean()
+    count = len(factors.combinations(len(study.factors), mirrored=False))
+    finals = finals[finals.groupby(["task", "seed"])["return"].transform("size") == count]  # Only these are balanced.
+    lines = []
+    for place, name in enumerate(study.factors):
+        line, scores = {"Factor": name}, []
+        for task, runs in finals.groupby("task", sort=False):
+            on, off = factors.split(runs, place)
+            sides = [2 * on, -2 * off]  # The mean of their means is the difference.
+            line[task] = interval(sides, 1)
+            if reference := study.tasks[task].reference:
+                scores += [side / reference for side in sides]
+        lines.append(line | ({"Score": interval(scores, 2)} if scores else {}))
+    title = f"The gain from each factor in the last {LAST} evaluations, with 95% bootstrap intervals"
+    return markdown(title, lines)
+
+
 def _value_table(values: pd.DataFrame) -> str:
     lines = []
     for final in _finals(values):
@@ -98,7 +117,8 @@ def write(study: Study, runs: list[Run], store: dict[str, Any], stem: Path) -> s
     names = [(run, {"variant": run.variant, "task": run.task, "seed": run.seed}) for run in finished]
     points = pd.DataFrame(name | point for run, name in names for point in store[str(run)]["points"])
     points[[*KEYS, "return", "seconds"]].round({"seconds": 1}).to_csv(f"{stem}.csv", index=False)
-    comparisons = list(_comparisons(points))
+    # A study of factors has one variant, and all its combinations share a curve.
+    comparisons = list(_comparisons(points.assign(variant=next(iter(study.variants))) if study.factors else points))
     plot_returns(study, comparisons, Path(f"{stem}.png"))
     if pairs := list(_pairs(comparisons)):
         plot_returns(study, pairs, Path(f"{stem}_pairs.png"))
@@ -107,6 +127,7 @@ def write(study: Study, runs: list[Run], store: dict[str, Any], stem: Path) -> s
         values.to_csv(f"{stem}_values.csv", index=False)
         plot_values(values, Path(f"{stem}_values.png"))
         Path(f"{stem}_values_table.md").write_text(_value_table(values), encoding="utf-8")
-    text = f"{len(finished)} of the study's {len(runs)} runs have finished.\n\n{_return_tables(study, points)}"
+    tables = _effect_table(study, points) if study.factors else _return_tables(study, points)
+    text = f"{len(finished)} of the study's {len(runs)} runs have finished.\n\n{tables}"
     Path(f"{stem}_table.md").write_text(text, encoding="utf-8")
     return text
