@@ -23,7 +23,8 @@ from sb3_td3x.observations import from_parts, parts
 from sb3_td3x.policies import Actor, CnnPolicy, Critics, MlpPolicy, MultiInputPolicy
 
 ENGINES = ("auto", "compiled", "autograd")
-ATTRIBUTES = ("optimizer", "q_networks", "observation_space")  # What the networks keep outside torch's registries.
+# What the networks and their layers keep outside torch's registries.
+ATTRIBUTES = ("optimizer", "q_networks", "observation_space", "alpha", "eps", "normalized_shape")
 
 Pair = tuple[Any, Any]  # A network and its target.
 

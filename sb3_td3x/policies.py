@@ -1,5 +1,6 @@
 """The actor, the critics and the three policies: ordinary torch modules, with the state-dict keys of SB3's TD3."""
 
+from functools import partial
 from typing import Any, ClassVar
 
 import numpy as np
@@ -91,6 +92,7 @@ class Critics(BaseModel):
     """``n_critics`` Q-networks on one features extractor. The other arguments are the actor's.
 
     :param share_features_extractor: whether the extractor is the actor's, and so trained by the actor's loss alone
+    :param layer_norm: whether a LayerNorm precedes each activation
     """
 
     features_extractor: BaseFeaturesExtractor
@@ -106,13 +108,18 @@ class Critics(BaseModel):
         normalize_images: bool = True,
         n_critics: int = 2,
         share_features_extractor: bool = False,
+        layer_norm: bool = False,
     ) -> None:
         super().__init__(
             observation_space, action_space, features_extractor=features_extractor, normalize_images=normalize_images
         )
         self.n_critics, self.share_features_extractor = n_critics, share_features_extractor
         n_in = features_dim + get_action_dim(action_space)
-        self.q_networks = [nn.Sequential(*create_mlp(n_in, 1, net_arch, activation_fn)) for _ in range(n_critics)]
+        norms: list[Any] = [partial(nn.LayerNorm, elementwise_affine=False)] if layer_norm else []
+        self.q_networks = [
+            nn.Sequential(*create_mlp(n_in, 1, net_arch, activation_fn, post_linear_modules=norms))
+            for _ in range(n_critics)
+        ]
         for index, network in enumerate(self.q_networks):
             self.add_module(f"qf{index}", network)
 
@@ -147,6 +154,7 @@ class TD3XPolicy(_SquashedPolicy):
     :param two_actors: whether there is a ``second_actor``. The model sets this for ``target_rule="double_q"``.
     :param normalize_observations: whether the networks see observations less their running mean, over their running
         standard deviation. Images and discrete observations are left as they are.
+    :param critic_layer_norm: whether a LayerNorm with no parameters precedes each of the critics' activations
     """
 
     default_extractor: ClassVar[type[BaseFeaturesExtractor]] = FlattenExtractor
@@ -167,6 +175,7 @@ class TD3XPolicy(_SquashedPolicy):
         share_features_extractor: bool = False,
         two_actors: bool = False,
         normalize_observations: bool = False,
+        critic_layer_norm: bool = False,
     ) -> None:
         super().__init__(
             observation_space,
@@ -181,7 +190,7 @@ class TD3XPolicy(_SquashedPolicy):
             net_arch = [256, 256] if self.features_extractor_class is NatureCNN else [400, 300]
         self.net_arch, self.activation_fn, self.two_actors = net_arch, activation_fn, two_actors
         self.n_critics, self.share_features_extractor = n_critics, share_features_extractor
-        self.normalize_observations = normalize_observations
+        self.normalize_observations, self.critic_layer_norm = normalize_observations, critic_layer_norm
         is_needed = normalize_observations and vector_shapes(observation_space)
         self.normalizer = Normalizer(observation_space) if is_needed else None
 
@@ -191,6 +200,8 @@ class TD3XPolicy(_SquashedPolicy):
         self.actor_kwargs = common | {"net_arch": actor_arch}
         self.critic_kwargs = common | {"net_arch": critic_arch, "n_critics": n_critics}
         self.critic_kwargs["share_features_extractor"] = share_features_extractor
+        if critic_layer_norm:  # SB3's own critic, which a subclass may build, does not take it.
+            self.critic_kwargs["layer_norm"] = True
         self._build(lr_schedule)
 
     def _build(self, lr_schedule: Schedule) -> None:
@@ -238,7 +249,7 @@ class TD3XPolicy(_SquashedPolicy):
     def _get_constructor_parameters(self) -> dict[str, Any]:
         own = ["net_arch", "activation_fn", "features_extractor_class", "features_extractor_kwargs"]
         own += ["optimizer_class", "optimizer_kwargs", "n_critics", "share_features_extractor"]
-        own += ["two_actors", "normalize_observations"]
+        own += ["two_actors", "normalize_observations", "critic_layer_norm"]
         parameters = super()._get_constructor_parameters() | {name: getattr(self, name) for name in own}
         return parameters | {"lr_schedule": self._dummy_schedule}
 

@@ -117,7 +117,8 @@ def _check_policy_kwargs(kwargs: dict[str, Any], policy_class: type) -> None:
     if not issubclass(policy_class, TD3XPolicy):  # It may read these arguments in its own way.
         return
     whole_number("n_critics", kwargs.get("n_critics", 2), 1)
-    _check_choice("normalize_observations", kwargs.get("normalize_observations", False), (False, True))
+    for name in ("normalize_observations", "critic_layer_norm"):
+        _check_choice(name, kwargs.get(name, False), (False, True))
     net_arch = kwargs.get("net_arch") or []
     for widths in (net_arch.get("pi"), net_arch.get("qf")) if isinstance(net_arch, dict) else (net_arch,):
         if not isinstance(widths, list) or not all(isinstance(n, numbers.Integral) and int(n) > 0 for n in widths):

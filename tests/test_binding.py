@@ -56,6 +56,14 @@ def swap_activation(kind):
     return edit
 
 
+def insert_norm(place, **options):
+    def edit(model):
+        for network in (*model.critic.q_networks, *model.critic_target.q_networks, *(a.mu for a in actors(model))):
+            network.insert(place, nn.LayerNorm(12, **options))
+
+    return edit
+
+
 def transpose_memory(model):
     weight = model.actor.mu[2].weight
     weight.data = weight.data.T.contiguous().T
@@ -112,13 +120,17 @@ STAY_COMPILED = {
     "layer swapped": swap_layer,
     "actor swapped": swap_actor,
     "activation swapped": swap_activation(nn.Tanh),
+    "LayerNorm inserted": insert_norm(1, elementwise_affine=False),
     "step by hand": train_by_hand,
 }
 FALL_BACK = {
     "SGD": (new_optimizer(torch.optim.SGD, lr=0.1), "SGD"),
     "amsgrad": (new_optimizer(torch.optim.Adam, amsgrad=True), "amsgrad"),
     "maximize": (lambda model: model.actor.optimizer.param_groups[0].update(maximize=True), "maximize"),
-    "ELU": (swap_activation(nn.ELU), "ELU"),
+    "SiLU": (swap_activation(nn.SiLU), "SiLU"),
+    "another ELU": (swap_activation(lambda: nn.ELU(alpha=3)), "alpha"),
+    "LayerNorm after ReLU": (insert_norm(2, elementwise_affine=False), "does not follow"),
+    "LayerNorm with parameters": (insert_norm(1), "has parameters"),
     "module appended": (lambda model: model.actor.mu.append(nn.Softsign()), "Softsign"),
     "extractor swapped": (lambda model: setattr(model.actor, "features_extractor", nn.Tanh()), "extractor"),
     "critics reordered": (lambda model: model.critic.q_networks.reverse(), "reordered"),
@@ -186,6 +198,18 @@ def test_removing_a_hook_brings_the_compiled_engine_back(name):
     assert ours.engine_name == "compiled"
 
 
+@pytest.mark.parametrize(
+    ("edit", "name"), [(swap_activation(nn.ELU), "alpha"), (STAY_COMPILED["LayerNorm inserted"], "eps")]
+)
+def test_edit_of_a_layers_constant_is_honoured(edit, name):
+    ours, theirs, _ = edited_twins(edit)
+    assert_behave_alike(ours, theirs)
+    assert ours.engine_name == "compiled"
+    for actor in (*actors(ours), *actors(theirs)):
+        setattr(actor.mu[1], name, 5.0)
+    assert_behave_alike(ours, theirs)
+
+
 def test_global_hook_is_honoured():
     ours, theirs, _ = edited_twins(lambda _: None)
     with nn.modules.module.register_module_forward_hook(lambda m, _, out: out / 2 if type(m) is nn.ReLU else None):
@@ -219,8 +243,8 @@ def test_other_dtype_is_left_to_torch():
 
 
 def test_forcing_the_compiled_engine_gives_the_reason():
-    with pytest.raises(ValueError, match=r"engine='compiled'.*ELU"):
-        small(engine="compiled", policy_kwargs={"activation_fn": nn.ELU})
+    with pytest.raises(ValueError, match=r"engine='compiled'.*SiLU"):
+        small(engine="compiled", policy_kwargs={"activation_fn": nn.SiLU})
     model = small(engine="compiled").learn(12)
     model.actor.requires_grad_(False)
     with pytest.raises(ValueError, match="frozen"):

@@ -65,6 +65,7 @@ def test_bad_value_is_named_at_construction_and_at_load(saved, name, value):
         {"net_arch": {"pi": [8]}},
         {"nets": 1},
         {"normalize_observations": "no"},
+        {"critic_layer_norm": "no"},
     ],
 )
 def test_bad_policy_setting_is_named(policy_kwargs):

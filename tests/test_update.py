@@ -30,7 +30,7 @@ problems = st.fixed_dictionaries(
         "policy_kwargs": st.fixed_dictionaries(
             {
                 "net_arch": st.fixed_dictionaries({"pi": widths, "qf": widths}),
-                "activation_fn": st.sampled_from([nn.ReLU, nn.Tanh]),
+                "activation_fn": st.sampled_from([nn.ReLU, nn.Tanh, nn.ELU]),
                 "n_critics": st.integers(1, 3),
             }
         ),

@@ -31,7 +31,7 @@ class Watch:
 
     :param modules: watched with all that they contain
     :param optimizers: watched with their state and parameters
-    :param attributes: names of plain attributes to watch on each of ``modules``
+    :param attributes: names of plain attributes to watch on each module
     """
 
     def __init__(
@@ -45,7 +45,7 @@ class Watch:
         self._tensors = self._weights + [item for state in states for item in state.values() if torch.is_tensor(item)]
         self._namespaces = [vars(item) for item in (*parts, *optimizers)]  # They grow when a method is replaced.
 
-        entries = [(vars(module), name) for module in modules for name in attributes if name in vars(module)]
+        entries = [(vars(part), name) for part in parts for name in attributes if name in vars(part)]
         entries += [(vars(optimizer), name) for optimizer in optimizers for name in ("state", "param_groups")]
         entries += [(group, name) for group in groups for name in ("params", "amsgrad", "maximize")]
         self._owners, self._keys = [owner for owner, _ in entries], [key for _, key in entries]

@@ -9,8 +9,9 @@ from numba import njit
 from torch import nn
 
 from sb3_td3x.engines.compiled import workspace
-from sb3_td3x.engines.compiled.kernels.elementwise import apply_tanh
+from sb3_td3x.engines.compiled.kernels.elementwise import apply_curve
 from sb3_td3x.engines.compiled.kernels.memory import Matrix
+from sb3_td3x.engines.compiled.kernels.records import ELU, TANH
 from sb3_td3x.engines.compiled.networks import CompiledCritics
 from sb3_td3x.engines.compiled.support import Layer, Mlps, Trainable
 
@@ -46,13 +47,14 @@ def memory(monkeypatch):
     return guarded
 
 
-def make_critics(memory, rng, n_features, n_actions, hidden, count, activation, shift, **adam):
+def make_critics(memory, rng, n_features, n_actions, hidden, count, activation, shift, epsilon, **adam):
     """``shift`` moves the hidden biases, and with them the share of zeros."""
     sizes = [n_features + n_actions, *hidden, 1]
 
     def layer(n_in, n_out, activation):
         weight, bias = rng.normal(size=(n_out, n_in)) / np.sqrt(n_in), rng.normal(size=n_out) / 4
-        return Layer(memory.tensor(weight), memory.tensor(bias + (shift if activation else 0)), activation)
+        bias += shift if activation else 0
+        return Layer(memory.tensor(weight), memory.tensor(bias), activation, epsilon if activation else None)
 
     def mlps():
         shapes = list(zip(sizes, sizes[1:], [activation] * len(hidden) + [None], strict=False))
@@ -66,16 +68,32 @@ def array(tensor):
     return tensor.detach().numpy().astype(np.float64)
 
 
+def elu(values):
+    return np.maximum(values, 0) + np.expm1(np.minimum(values, 0))
+
+
 def reference(network, inputs, gradient):
     """In float64: the values, the gradients of the parameters and of the inputs, and the rows far from ReLU's kink."""
     outputs, clear = [inputs.astype(np.float64)], np.ones(len(inputs), bool)
-    for weight, bias, activation in network:
-        sums = outputs[-1] @ array(weight).T + array(bias)
+    norms = []
+    for weight, bias, activation, epsilon in network:
+        sums, gain = outputs[-1] @ array(weight).T + array(bias), None
+        if epsilon:
+            gain = (sums.var(axis=1, keepdims=True) + epsilon) ** -0.5
+            sums = (sums - sums.mean(axis=1, keepdims=True)) * gain
+        norms.append((sums, gain))
         clear &= (np.abs(sums) > 1e-5).all(axis=1)
-        outputs.append({None: sums, nn.ReLU: np.maximum(sums, 0), nn.Tanh: np.tanh(sums)}[activation])
+        outputs.append(
+            {None: sums, nn.ReLU: np.maximum(sums, 0), nn.Tanh: np.tanh(sums), nn.ELU: elu(sums)}[activation]
+        )
     gradients, gradient = [], gradient[:, None].astype(np.float64)
-    for (weight, _, activation), below, above in reversed(list(zip(network, outputs, outputs[1:], strict=False))):
-        gradient = gradient * {None: 1, nn.ReLU: above > 0, nn.Tanh: 1 - above**2}[activation]
+    layers = list(zip(network, outputs, outputs[1:], norms, strict=False))
+    for (weight, _, activation, epsilon), below, above, (z, gain) in reversed(layers):
+        slopes = {None: 1, nn.ReLU: above > 0, nn.Tanh: 1 - above**2, nn.ELU: np.exp(np.minimum(z, 0))}
+        gradient = gradient * slopes[activation]
+        if epsilon:
+            mean, along = (values.mean(axis=1, keepdims=True) for values in (gradient, gradient * z))
+            gradient = gain * (gradient - mean - z * along)
         gradients[:0] = [gradient.T @ below, gradient.sum(axis=0)]
         gradient = gradient @ array(weight)
     return outputs[-1][:, 0], gradients, gradient, clear
@@ -91,11 +109,14 @@ shapes = st.fixed_dictionaries(
         "n_actions": st.integers(1, 35),
         "hidden": st.lists(st.integers(1, 270), max_size=3),
         "count": st.integers(1, 3),
-        "activation": st.sampled_from([nn.ReLU, nn.ReLU, nn.Tanh]),
+        "activation": st.sampled_from([nn.ReLU, nn.ReLU, nn.Tanh, nn.ELU]),
         "shift": st.sampled_from([-1.0, 0.0, 2.0]),
+        "epsilon": st.sampled_from([None, None, 0.01]),
     }
 )
 DEFAULT = {"n_features": 17, "n_actions": 6, "hidden": [400, 300], "count": 2, "activation": nn.ReLU, "shift": 0.0}
+DEFAULT["epsilon"] = None
+NORMALIZED = DEFAULT | {"epsilon": 1e-5}
 
 
 def make_inputs(rng, rows, shape):
@@ -127,6 +148,8 @@ def check_passes(memory, shape, rows, threads):
 
 @given(shape=shapes, rows=st.integers(1, 150), threads=st.integers(1, 5))
 @example(shape=DEFAULT, rows=1100, threads=2)
+@example(shape=NORMALIZED, rows=600, threads=3)
+@example(shape=NORMALIZED | {"activation": nn.ELU}, rows=3, threads=1)
 def test_passes_match_numpy(memory, shape, rows, threads):
     check_passes(memory, shape, rows, threads)
 
@@ -160,6 +183,7 @@ def test_adam_and_polyak_match_torch(memory, decay):
 
 @given(shape=shapes, rows=st.integers(1, 150))
 @example(shape=DEFAULT, rows=256)
+@example(shape=NORMALIZED, rows=100)
 def test_results_do_not_depend_on_the_number_of_threads(memory, shape, rows):
     def train(threads):
         torch.set_num_threads(threads)
@@ -189,11 +213,15 @@ def test_blank_and_diverged_networks_give_what_torch_gives(memory, activation, v
     assert memory.intact()
 
 
-def test_tanh_is_within_three_units_in_the_last_place():
-    inputs = np.concatenate([np.linspace(-12, 12, 200_000), np.geomspace(1e-30, 1e30, 1000), [np.inf, -np.inf, 0] * 8])
-    inputs = np.append(inputs, [np.nan] * 8).astype(np.float32)
-    found, expected = inputs.copy(), np.tanh(inputs.astype(np.float64))
-    njit(lambda matrix: apply_tanh(matrix))(Matrix(found.ctypes.data, 1, len(found), 0, 4))
-    assert np.isnan(found[-8:]).all()
-    assert (np.abs(found - expected) <= 3 * np.spacing(np.abs(expected).astype(np.float32)))[:-8].all()
-    assert np.nanmax(np.abs(found)) == 1
+@pytest.mark.parametrize(("activation", "function"), [(TANH, np.tanh), (ELU, elu)])
+def test_curve_is_within_three_units_in_the_last_place(activation, function):
+    inputs = np.concatenate(
+        [np.linspace(-25, 12, 200_000), *[sign * np.geomspace(1e-30, 1e30, 1000) for sign in (1, -1)]]
+    )
+    inputs = np.append(inputs, [0, -np.inf] * 4 + [np.inf, np.nan] * 4).astype(np.float32)
+    found, expected = inputs.copy(), function(inputs.astype(np.float64))
+    njit(lambda matrix, kind: apply_curve(matrix, kind))(Matrix(found.ctypes.data, 1, len(found), 0, 4), activation)
+    np.testing.assert_equal(found[-16:], expected[-16:])
+    found, expected = found[:-16], expected[:-16]
+    assert (np.abs(found - expected) <= 3 * np.spacing(np.abs(expected).astype(np.float32))).all()
+    assert found.min() == -1

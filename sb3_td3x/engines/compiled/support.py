@@ -21,6 +21,7 @@ class Layer(NamedTuple):
     weight: Tensor
     bias: Tensor
     activation: type[nn.Module] | None
+    epsilon: float | None = None  # That of the LayerNorm before the activation, if there is one.
 
 
 class Mlps(NamedTuple):
@@ -34,7 +35,7 @@ class Mlps(NamedTuple):
         return [tensor for network in self.networks for layer in network for tensor in (layer.weight, layer.bias)]
 
     def outlines(self) -> list[list[Any]]:
-        return [[(layer.weight.shape, layer.activation) for layer in network] for network in self.networks]
+        return [[(weight.shape, *rest) for weight, _, *rest in network] for network in self.networks]
 
 
 class Trainable(NamedTuple):
@@ -104,8 +105,14 @@ def _read_layers(network: Any, n_in: int, n_out: int) -> list[Layer]:
             n_in = len(module.weight)
             _require_plain_memory(module.bias, (n_in,))
             layers.append(Layer(module.weight, module.bias, None))
+        elif type(module) is nn.LayerNorm:
+            require(layers and layers[-1][2:] == (None, None), "a LayerNorm does not follow a Linear layer")
+            require(not [*module.parameters()], "a LayerNorm has parameters")
+            require(module.normalized_shape == (n_in,), "a LayerNorm does not span its layer")
+            layers[-1] = layers[-1]._replace(epsilon=module.eps)
         else:
-            require(type(module) in (nn.ReLU, nn.Tanh), f"a network contains a {type(module).__name__}")
+            require(type(module) in (nn.ReLU, nn.Tanh, nn.ELU), f"a network contains a {type(module).__name__}")
+            require(getattr(module, "alpha", 1) == 1, "an ELU's alpha is not 1")
             require(layers and layers[-1].activation is None, "an activation does not follow a Linear layer")
             layers[-1] = layers[-1]._replace(activation=type(module))
     require(layers and n_in == n_out, f"a network has {n_in} outputs, not {n_out}")

@@ -9,12 +9,22 @@ from torch import nn
 
 from sb3_td3x.engines import Observations
 from sb3_td3x.engines.compiled.kernels.memory import CACHE_LINE, FLOAT
-from sb3_td3x.engines.compiled.kernels.records import ADAM_SETTINGS, LAYER, LINEAR, RELU, TANH, TASK, Pass, row_stride
+from sb3_td3x.engines.compiled.kernels.records import (
+    ADAM_SETTINGS,
+    ELU,
+    LAYER,
+    LINEAR,
+    RELU,
+    TANH,
+    TASK,
+    Pass,
+    row_stride,
+)
 from sb3_td3x.engines.compiled.kernels.team import MOST_THREADS, team
 from sb3_td3x.engines.compiled.support import Mlps
 from sb3_td3x.normalization import LIMIT
 
-ACTIVATIONS: dict[type[nn.Module] | None, int] = {None: LINEAR, nn.ReLU: RELU, nn.Tanh: TANH}
+ACTIVATIONS: dict[type[nn.Module] | None, int] = {None: LINEAR, nn.ReLU: RELU, nn.Tanh: TANH, nn.ELU: ELU}
 # Below either of these for each thread, moving the data between cores costs more than another core saves.
 LEAST_PRODUCTS = 600_000
 LEAST_ROWS = 16
@@ -68,6 +78,13 @@ class Workspace:
         self.table["outputs"] = np.transpose([addresses(outputs) for outputs in self.outputs])
         self.table["inputs"][:, 0] = self.inputs.ctypes.data
         self.table["inputs"][:, 1:] = self.table["outputs"][:, :-1]
+        self.table["sparse_gradient"] = [layer.activation is nn.ReLU and layer.epsilon is None for layer in layers]
+        self._norm_records = []
+        for entries, layer, outputs in zip(self.table.T, layers, self.outputs, strict=True):
+            if layer.epsilon is not None:
+                self._norm_records.append(records := (padded(*outputs.shape), padded(count, capacity, 1)))
+                entries["standardized"], entries["gains"] = map(addresses, records)
+                entries["epsilon"] = layer.epsilon
         self.point("value", mlps.parameters())
 
         record = np.zeros(1, TASK)

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from numba import njit
 
-from sb3_td3x.engines.compiled.kernels.memory import FLOAT, OPTIONS, Matrix, at, floats, kernel
-from sb3_td3x.engines.compiled.kernels.records import RELU, TANH
+from sb3_td3x.engines.compiled.kernels.memory import FLOAT, OPTIONS, Matrix, at, floats, kernel, summing_kernel
+from sb3_td3x.engines.compiled.kernels.records import ELU, RELU, TANH
 
 f32 = np.float32
 ROUNDER = f32(1.5 * 2**23 + 127)  # Adding it rounds to a whole n, and leaves the exponent of 2 ** n in the low bits.
@@ -15,12 +15,12 @@ LN2_HIGH = f32(0.693359375)  # Few enough bits that its small multiples are exac
 LN2_LOW = f32(math.log(2) - 0.693359375)
 # Adam's averages for dead units decay into denormal numbers, which many processors handle a hundred times slower.
 SMALLEST = np.finfo(f32).smallest_normal
+formula = njit(fastmath={"contract"}, forceinline=True, **OPTIONS)
 
 
-@njit(fastmath={"contract"}, forceinline=True, **OPTIONS)
-def _tanh(x: Any) -> Any:
-    """``e / (e + 2)`` with ``e = expm1(2|x|)``, good to 3 units in the last place. Libm's tanh does not vectorise."""
-    y = f32(20) if abs(x) > f32(10) else f32(2) * abs(x)
+@formula
+def _expm1(y: Any) -> Any:
+    """``exp(y) - 1``, for y from -20 to 20. Libm's does not vectorise."""
     rounded = y * f32(1 / math.log(2)) + ROUNDER
     n = rounded - ROUNDER
     r = y - n * LN2_HIGH - n * LN2_LOW  # So exp(y) = 2 ** n * exp(r), and r is small enough for Taylor's series.
@@ -28,17 +28,34 @@ def _tanh(x: Any) -> Any:
     series = r + r2 * (f32(1 / 2) + r * f32(1 / 6))
     series += r2 * r2 * (f32(1 / 24) + r * f32(1 / 120) + r2 * (f32(1 / 720) + r * f32(1 / 5040)))
     scale = np.int32(f32(rounded).view(np.int32) << 23).view(f32)
-    e = scale * series + (scale - f32(1))
+    return scale * series + (scale - f32(1))
+
+
+@formula
+def _tanh(x: Any) -> Any:
+    """``e / (e + 2)`` with ``e = expm1(2|x|)``, good to 3 units in the last place."""
+    e = _expm1(f32(20) if abs(x) > f32(10) else f32(2) * abs(x))
     return np.copysign(e / (e + f32(2)), x)
 
 
+@formula
+def _elu(x: Any) -> Any:
+    below = _expm1(f32(-20) if x < f32(-20) else -abs(x))
+    return x if x > 0 else below
+
+
 @kernel
-def apply_tanh(values: Matrix) -> None:
-    """``values = tanh(values)``, into the padding as far as a multiple of 8, which spares a scalar loop."""
+def apply_curve(values: Matrix, activation: int) -> None:
+    """Apply tanh or ELU, into the padding as far as a multiple of 8, which spares a scalar loop."""
+    columns = (values.columns + 7) & ~7
     for i in range(values.rows):
         row = floats(at(values, i, 0))
-        for j in range((values.columns + 7) & ~7):
-            row[j] = _tanh(row[j])
+        if activation == TANH:
+            for j in range(columns):
+                row[j] = _tanh(row[j])
+        else:
+            for j in range(columns):
+                row[j] = _elu(row[j])
 
 
 @kernel
@@ -53,9 +70,12 @@ def apply_slope(gradient: Matrix, outputs: Matrix, activation: int) -> None:
         elif activation == TANH:
             for j in range(columns):
                 row[j] *= f32(1) - output[j] * output[j]
+        elif activation == ELU:
+            for j in range(columns):
+                row[j] *= f32(1) if output[j] > 0 else output[j] + f32(1)
 
 
-@njit(fastmath={"reassoc", "contract"}, **OPTIONS)
+@summing_kernel
 def multiply_in_place(out: Matrix, a: Matrix, weight: Matrix, bias: int, floor: np.float32) -> None:
     """``out = maximum(bias + a @ weight.T, floor)`` as dot products: for too few rows or units to repay a tile."""
     for j in range(weight.rows):

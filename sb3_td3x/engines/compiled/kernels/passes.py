@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from sb3_td3x.engines.compiled.kernels import elementwise
+from sb3_td3x.engines.compiled.kernels import elementwise, layer_norm
 from sb3_td3x.engines.compiled.kernels.memory import FLOAT, Matrix, floats, helper, kernel, pasted, transposed, window
 from sb3_td3x.engines.compiled.kernels.product import HEIGHT, NO_FLOOR, multiply
-from sb3_td3x.engines.compiled.kernels.records import LAYER, LINEAR, RELU, TANH, Pass, layer_at, row_stride
+from sb3_td3x.engines.compiled.kernels.records import ELU, LAYER, LINEAR, RELU, TANH, Pass, layer_at, row_stride
 
 LAYER_BYTES = LAYER.itemsize
 FEW_ROWS = 4  # Up to here, copying the weights into tiles costs more than it saves.
@@ -37,23 +37,32 @@ def _contiguous(address: int, layer: Any) -> Matrix:
     return Matrix(address, layer.n_out, layer.n_in, layer.n_in * FLOAT, FLOAT)
 
 
+@helper
+def _norm_records(layer: Any, begin: int, end: int) -> tuple[Matrix, Matrix]:
+    return _rows(layer.standardized, layer.n_out, begin, end), _rows(layer.gains, 1, begin, end)
+
+
 @pasted
 def _forward(task: Any, network: int, begin: int, end: int, target: bool) -> None:
-    """``outputs = activation(inputs @ weight.T + bias)``, layer after layer."""
+    """``outputs = activation(inputs @ weight.T + bias)``, layer after layer. A LayerNorm precedes the activation."""
     for index in range(task.depth):
         layer = _layer(task, network, index)
         inputs, outputs = _rows(layer.inputs, layer.n_in, begin, end), _rows(layer.outputs, layer.n_out, begin, end)
         weight = _contiguous(layer.weight.target if target else layer.weight.value, layer)
         bias = layer.bias.target if target else layer.bias.value
-        floor = np.float32(0) if layer.activation == RELU else NO_FLOOR
+        relu_floor = np.float32(0) if layer.activation == RELU else NO_FLOOR
+        floor = NO_FLOOR if layer.standardized else relu_floor
         if task.rows <= FEW_ROWS or layer.n_out == 1:
             elementwise.multiply_in_place(outputs, inputs, weight, bias, floor)
         else:
             multiply(outputs, inputs, transposed(weight), bias, floor, layer.sparse_inputs != 0)
+        if layer.standardized:
+            standardized, gains = _norm_records(layer, begin, end)
+            layer_norm.standardize(outputs, standardized, gains, np.float32(layer.epsilon), relu_floor)
         if layer.sums:
             elementwise.copy_rows(_rows(layer.sums, layer.n_out, begin, end), outputs)
-        if layer.activation == TANH:
-            elementwise.apply_tanh(outputs)
+        if layer.activation in (TANH, ELU):
+            elementwise.apply_curve(outputs, layer.activation)
 
 
 @pasted
@@ -66,11 +75,14 @@ def _backward(task: Any, network: int, begin: int, end: int, to_actions: bool) -
             elementwise.apply_slope(gradient, _rows(layer.outputs, layer.n_out, begin, end), layer.activation)
         if layer.sum_gradient:
             elementwise.add_rows(gradient, _rows(layer.sum_gradient, layer.n_out, begin, end))
+        if layer.standardized:
+            standardized, gains = _norm_records(layer, begin, end)
+            layer_norm.carry_back(gradient, standardized, gains)
         if index > 0 or to_actions:
             columns = layer.n_in if index > 0 else task.n_actions
             weight = window(_contiguous(layer.weight.value, layer), 0, layer.n_in - columns, layer.n_out, columns)
             out = _rows(layer.input_gradient, columns, begin, end)
-            multiply(out, gradient, weight, np.int64(0), NO_FLOOR, layer.activation == RELU)
+            multiply(out, gradient, weight, np.int64(0), NO_FLOOR, layer.sparse_gradient != 0)
 
 
 @pasted
@@ -80,7 +92,7 @@ def _step(task: Any, layer: Any, begin: int, end: int) -> None:
     inputs = _rows(layer.inputs, layer.n_in, 0, task.rows)
     result = window(_contiguous(layer.weight.gradient, layer), begin, 0, end - begin, layer.n_in)
     out = _rows(layer.padded_gradient, layer.n_in, begin, end) if layer.padded_gradient else result
-    multiply(out, transposed(gradient), inputs, np.int64(0), NO_FLOOR, layer.activation == RELU)
+    multiply(out, transposed(gradient), inputs, np.int64(0), NO_FLOOR, layer.sparse_gradient != 0)
     if layer.padded_gradient:
         elementwise.copy_rows(result, out)
     elementwise.adam(layer.weight, begin * layer.n_in, end * layer.n_in, task)

@@ -8,7 +8,7 @@ from numba.extending import register_jitable
 
 from sb3_td3x.engines.compiled.kernels.memory import CACHE_LINE, FLOAT, pointer_to
 
-LINEAR, RELU, TANH = range(3)  # A layer's activation.
+LINEAR, RELU, TANH, ELU = range(4)  # A layer's activation.
 
 
 class Pass(IntEnum):
@@ -28,13 +28,15 @@ def _integers(*names: str) -> list[tuple[str, type]]:
 # The addresses of a contiguous parameter, of its gradient, of Adam's state for it and of its twin in the target.
 PARAMETER = np.dtype(_integers("value", "gradient", "exp_avg", "exp_avg_sq", "step", "target"))
 
-# ``inputs`` to ``sum_gradient`` are the addresses of matrices whose rows are ``row_stride`` apart. The last three may
-# be 0. ``sums`` gets the outputs as they are before a tanh, and ``sum_gradient`` joins the gradient there.
+# ``inputs`` to ``gains`` are the addresses of matrices whose rows are ``row_stride`` apart. The last five may be 0.
+# ``sums`` gets the outputs as they are before a tanh, and ``sum_gradient`` joins the gradient there.
+# A layer with a LayerNorm keeps its result in ``standardized``, and the factor by which it scaled a row in ``gains``.
 LAYER = np.dtype(
     [
-        *_integers("n_in", "n_out", "activation", "sparse_inputs"),
+        *_integers("n_in", "n_out", "activation", "sparse_inputs", "sparse_gradient"),
         *_integers("inputs", "outputs", "input_gradient", "output_gradient", "padded_gradient"),
-        *_integers("sums", "sum_gradient"),
+        *_integers("sums", "sum_gradient", "standardized", "gains"),
+        ("epsilon", np.float64),
         ("weight", PARAMETER),
         ("bias", PARAMETER),
     ]
