@@ -1,35 +1,60 @@
 # rl-zoo3's default settings for --algo td3x. Where a key is absent, TD3X's own default holds.
-# The values follow the TD3 paper and rl-zoo3's settings for SB3's TD3. They have not been tuned for TD3X.
 
 default: &default
   policy: MlpPolicy
   n_timesteps: 1_000_000
   learning_starts: 10_000
 
+# Run on three seeds. docs/zoo.md has the returns.
+
+LunarLanderContinuous-v3: &light
+  policy: MlpPolicy
+  n_timesteps: 300_000
+  learning_starts: 5_000
+  learning_rate: 0.001
+  batch_size: 128
+  tau: 0.01
+  n_steps: 3
+  prioritized_replay: pal
+  normalize_rewards: true
+  saturation_penalty: 0.001
+  exploration_noise: 0.2
+  exploration_correlation: 0.7
+  policy_kwargs:
+    net_arch: {pi: [64, 64], qf: [128, 128]}
+    normalize_observations: true
+    critic_layer_norm: true
+
 Pendulum-v1:
-  <<: *default
+  policy: MlpPolicy
   n_timesteps: 20_000
   learning_starts: 1_000
-  buffer_size: 200_000
+  learning_rate: lin_0.003
+  batch_size: 128
+  tau: 0.02
   gamma: 0.98
+  n_steps: 3
+  policy_delay: 1
+  target_policy_noise: 0.1
+  normalize_rewards: true
+  saturation_penalty: 0.01
+  exploration_noise: 0.2
+  policy_kwargs: {net_arch: [128, 128], normalize_observations: true}
 
 # Only noise that pushes one way for a while ever reaches the flag.
 MountainCarContinuous-v0:
-  <<: *default
-  n_timesteps: 300_000
-  learning_starts: 100
-  noise_type: ornstein-uhlenbeck
-  noise_std: 0.5
+  <<: *light
+  n_timesteps: 40_000
+  learning_starts: 1_000
+  exploration_noise: 0.6
+  exploration_correlation: 0.97
 
-LunarLanderContinuous-v3: &box2d
-  <<: *default
-  n_timesteps: 300_000
-  buffer_size: 200_000
-  gamma: 0.98
+# Not run. These follow the TD3 paper and rl-zoo3's settings for SB3's TD3.
 
 BipedalWalker-v3:
-  <<: *box2d
-  n_timesteps: 1_000_000
+  <<: *default
+  buffer_size: 200_000
+  gamma: 0.98
 
 BipedalWalkerHardcore-v3:
   <<: *default
