@@ -36,7 +36,7 @@ def _read(network: Any) -> Mlps:
         mlps = read_mlps(network, [network.mu], 0, n_actions)
         require(mlps.networks[0][-1].activation is nn.Tanh, "the actor does not end in Tanh")
         return mlps
-    return read_mlps(network, network.q_networks, n_actions, 1)
+    return read_mlps(network, network.q_networks, n_actions, 1 + network.n_forecasts)
 
 
 def _require_stock(policy: Any, engine: str) -> None:

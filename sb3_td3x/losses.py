@@ -1,11 +1,15 @@
 """The losses beyond the paper's. Each gives its value and its derivative, in operations that NumPy and torch share."""
 
+import math
 from types import ModuleType
 
-from sb3_td3x.engines import Array
+from sb3_td3x.engines import Array, Observations
+from sb3_td3x.observations import parts
 
 PRIORITY_EXPONENT = 0.4
 LARGEST_PRIORITY = 100.0  # An error of 100,000. It bounds the work of sampling.
+FORECAST_WEIGHT = 14.0  # Beside a loss on values whose rewards are of size 1.
+TINY = 1e-12  # Stands in for a divisor of 0.
 
 
 def priorities(xp: ModuleType, errors: Array) -> Array:
@@ -37,3 +41,19 @@ def mean_square(values: Array, weight: float = 1.0) -> tuple[Array, Array]:
     """``weight * mean(values ** 2)``, over the batch and the action's dimensions."""
     factor = weight / (values.shape[0] * values.shape[1])
     return factor * (values * values).sum(), 2 * factor * values
+
+
+def changes(xp: ModuleType, before: Observations, after: Observations, keys: tuple[str | None, ...]) -> Array:
+    """How the values in some parts of the observations changed, each over its root mean square in the batch."""
+
+    def flat(observations: Observations) -> Array:
+        chosen = [xp.asarray(parts(observations)[key], dtype=xp.float32) for key in keys]
+        return xp.concatenate([part.reshape(len(part), -1) for part in chosen], 1)
+
+    differences = flat(after) - flat(before)
+    return differences / xp.sqrt((differences * differences).sum(0) / len(differences)).clip(TINY, None)
+
+
+def forecast(errors: Array) -> tuple[Array, Array]:
+    """Huber's loss on errors of shape (critics, batch, values). Its gradient's length does not grow with the values."""
+    return huber(errors, FORECAST_WEIGHT / (errors.shape[1] * math.sqrt(errors.shape[2])))

@@ -1,5 +1,6 @@
 """The actor, the critics and the three policies: ordinary torch modules, with the state-dict keys of SB3's TD3."""
 
+import math
 from functools import partial
 from typing import Any, ClassVar
 
@@ -93,6 +94,7 @@ class Critics(BaseModel):
 
     :param share_features_extractor: whether the extractor is the actor's, and so trained by the actor's loss alone
     :param layer_norm: whether a LayerNorm precedes each activation
+    :param n_forecasts: the number of further outputs that each network has after its value
     """
 
     features_extractor: BaseFeaturesExtractor
@@ -109,15 +111,17 @@ class Critics(BaseModel):
         n_critics: int = 2,
         share_features_extractor: bool = False,
         layer_norm: bool = False,
+        n_forecasts: int = 0,
     ) -> None:
         super().__init__(
             observation_space, action_space, features_extractor=features_extractor, normalize_images=normalize_images
         )
         self.n_critics, self.share_features_extractor = n_critics, share_features_extractor
+        self.n_forecasts = n_forecasts
         n_in = features_dim + get_action_dim(action_space)
         norms: list[Any] = [partial(nn.LayerNorm, elementwise_affine=False)] if layer_norm else []
         self.q_networks = [
-            nn.Sequential(*create_mlp(n_in, 1, net_arch, activation_fn, post_linear_modules=norms))
+            nn.Sequential(*create_mlp(n_in, 1 + n_forecasts, net_arch, activation_fn, post_linear_modules=norms))
             for _ in range(n_critics)
         ]
         for index, network in enumerate(self.q_networks):
@@ -131,11 +135,11 @@ class Critics(BaseModel):
     def forward(self, obs: PyTorchObs, actions: Tensor) -> tuple[Tensor, ...]:
         """Every critic's values, each of shape (batch, 1)."""
         inputs = self._inputs(obs, actions, train_extractor=not self.share_features_extractor)
-        return tuple(network(inputs) for network in self.q_networks)
+        return tuple(network(inputs)[:, :1] for network in self.q_networks)
 
     def q1_forward(self, obs: PyTorchObs, actions: Tensor) -> Tensor:
         """The first critic's values: all that the actor's step needs."""
-        return self.q_networks[0](self._inputs(obs, actions, train_extractor=False))
+        return self.q_networks[0](self._inputs(obs, actions, train_extractor=False))[:, :1]
 
 
 class TD3XPolicy(_SquashedPolicy):
@@ -155,6 +159,8 @@ class TD3XPolicy(_SquashedPolicy):
     :param normalize_observations: whether the networks see observations less their running mean, over their running
         standard deviation. Images and discrete observations are left as they are.
     :param critic_layer_norm: whether a LayerNorm with no parameters precedes each of the critics' activations
+    :param critic_forecasts: whether the critics also learn how the observation will change. Images and discrete
+        observations are not forecast.
     """
 
     default_extractor: ClassVar[type[BaseFeaturesExtractor]] = FlattenExtractor
@@ -176,6 +182,7 @@ class TD3XPolicy(_SquashedPolicy):
         two_actors: bool = False,
         normalize_observations: bool = False,
         critic_layer_norm: bool = False,
+        critic_forecasts: bool = False,
     ) -> None:
         super().__init__(
             observation_space,
@@ -191,8 +198,9 @@ class TD3XPolicy(_SquashedPolicy):
         self.net_arch, self.activation_fn, self.two_actors = net_arch, activation_fn, two_actors
         self.n_critics, self.share_features_extractor = n_critics, share_features_extractor
         self.normalize_observations, self.critic_layer_norm = normalize_observations, critic_layer_norm
-        is_needed = normalize_observations and vector_shapes(observation_space)
-        self.normalizer = Normalizer(observation_space) if is_needed else None
+        self.critic_forecasts, shapes = critic_forecasts, vector_shapes(observation_space)
+        self.forecast_keys = tuple(shapes) if critic_forecasts else ()
+        self.normalizer = Normalizer(observation_space) if normalize_observations and shapes else None
 
         # Subclasses written for SB3 build their networks from these two dicts.
         common = super()._get_constructor_parameters() | {"activation_fn": activation_fn}
@@ -200,8 +208,10 @@ class TD3XPolicy(_SquashedPolicy):
         self.actor_kwargs = common | {"net_arch": actor_arch}
         self.critic_kwargs = common | {"net_arch": critic_arch, "n_critics": n_critics}
         self.critic_kwargs["share_features_extractor"] = share_features_extractor
-        if critic_layer_norm:  # SB3's own critic, which a subclass may build, does not take it.
+        if critic_layer_norm:  # SB3's own critic, which a subclass may build, takes neither of these.
             self.critic_kwargs["layer_norm"] = True
+        if critic_forecasts:
+            self.critic_kwargs["n_forecasts"] = sum(map(math.prod, shapes.values()))
         self._build(lr_schedule)
 
     def _build(self, lr_schedule: Schedule) -> None:
@@ -249,7 +259,7 @@ class TD3XPolicy(_SquashedPolicy):
     def _get_constructor_parameters(self) -> dict[str, Any]:
         own = ["net_arch", "activation_fn", "features_extractor_class", "features_extractor_kwargs"]
         own += ["optimizer_class", "optimizer_kwargs", "n_critics", "share_features_extractor"]
-        own += ["two_actors", "normalize_observations", "critic_layer_norm"]
+        own += ["two_actors", "normalize_observations", "critic_layer_norm", "critic_forecasts"]
         parameters = super()._get_constructor_parameters() | {name: getattr(self, name) for name in own}
         return parameters | {"lr_schedule": self._dummy_schedule}
 

@@ -11,6 +11,7 @@ import numpy as np
 from gymnasium import spaces
 from stable_baselines3.common.noise import NormalActionNoise, OrnsteinUhlenbeckActionNoise, VectorizedActionNoise
 from stable_baselines3.common.type_aliases import TrainFreq, TrainFrequencyUnit
+from stable_baselines3.common.utils import LinearSchedule
 
 from sb3_td3x.binding import ENGINES
 from sb3_td3x.losses import PRIORITIZED_LOSSES
@@ -32,6 +33,7 @@ LARGEST_NUMBERS = {  # None allows any finite one.
     "target_noise_clip": math.inf,
     "saturation_penalty": None,
     "exploration_correlation": 1,
+    "recency_bias": None,
 }
 CHOICES = {
     "engine": ENGINES,
@@ -40,6 +42,7 @@ CHOICES = {
     "optimize_memory_usage": (False, True),
     "normalize_rewards": (False, True),
 }
+SCHEDULED = ("learning_rate", "critic_learning_rate", "exploration_noise")
 
 
 def own_copy(value: Any) -> Any:
@@ -76,6 +79,21 @@ def scheduled(name: str, setting: float | Callable[[float], float], progress_rem
     return value
 
 
+def written_schedules(settings: dict[str, Any]) -> dict[str, LinearSchedule]:
+    """The schedules that a YAML file gives as ``{start: 1e-3, end: 1e-4}``, perhaps with an ``end_fraction``."""
+    schedules = {}
+    for name in SCHEDULED:
+        if isinstance(ends := settings.get(name), dict):
+            try:
+                schedules[name] = LinearSchedule(**{"end_fraction": 1.0} | {key: float(ends[key]) for key in ends})
+            except (TypeError, ValueError):
+                raise ValueError(f"{name} needs numbers for start and end, and takes only end_fraction too") from None
+            if not schedules[name].end_fraction > 0:
+                raise ValueError(f"{name} needs an end_fraction above 0")
+            scheduled(name, schedules[name], 0)  # A bad end would otherwise show only late in the run.
+    return schedules
+
+
 def _check_choice(name: str, value: Any, choices: tuple[Any, ...]) -> None:
     if value not in choices:
         raise ValueError(f"{name} must be one of {choices}, got {value!r}")
@@ -107,9 +125,10 @@ def _check_buffer(model: Any) -> None:
     _check_arguments("replay_buffer_kwargs", model.replay_buffer_kwargs, kind or the_default_buffer)
     if model.prioritized_replay == "lap" and kind is not None:
         raise ValueError(f"prioritized_replay='lap' needs the default buffer, not {kind.__name__}. Use 'pal'.")
-    if model.n_steps > 1 and kind is not None:
-        message = f"n_steps={model.n_steps} is ignored: it applies to the default buffer, not {kind.__name__}."
-        warnings.warn(message, stacklevel=5)
+    for name, default in (("n_steps", 1), ("recency_bias", 0)):
+        if (value := getattr(model, name)) != default and kind is not None:
+            message = f"{name}={value} is ignored: it applies to the default buffer, not {kind.__name__}."
+            warnings.warn(message, stacklevel=5)
 
 
 def _check_policy_kwargs(kwargs: dict[str, Any], policy_class: type) -> None:
@@ -117,7 +136,7 @@ def _check_policy_kwargs(kwargs: dict[str, Any], policy_class: type) -> None:
     if not issubclass(policy_class, TD3XPolicy):  # It may read these arguments in its own way.
         return
     whole_number("n_critics", kwargs.get("n_critics", 2), 1)
-    for name in ("normalize_observations", "critic_layer_norm"):
+    for name in ("normalize_observations", "critic_layer_norm", "critic_forecasts"):
         _check_choice(name, kwargs.get(name, False), (False, True))
     net_arch = kwargs.get("net_arch") or []
     for widths in (net_arch.get("pi"), net_arch.get("qf")) if isinstance(net_arch, dict) else (net_arch,):
@@ -147,7 +166,7 @@ def check_settings(model: Any) -> None:
         model.seed = int(number("seed", whole_number("seed", model.seed, 0), most=2**32 - 1))
     for name, most in LARGEST_NUMBERS.items():
         setattr(model, name, number(name, getattr(model, name), most))
-    for name in ("learning_rate", "critic_learning_rate", "exploration_noise"):
+    for name in SCHEDULED:
         value = getattr(model, name)
         if callable(value):
             scheduled(name, value, 1.0)

@@ -42,7 +42,7 @@ NETWORKS = ("actor", "actor_target", "critic", "critic_target")
 # What no save or copy takes along.
 REBUILT = ["_training", "_prediction", "_latest", "_logger", "_custom_logger"]
 REBUILT += ["_stream", "_tripwire", "_journal", "_bc_alpha"]  # These last for one run of learning.
-_update_settings = attrgetter(*Settings._fields[:-1], "_bc_alpha")
+_update_settings = attrgetter(*Settings._fields[:-2], "_bc_alpha")
 
 
 class TD3X(RolloutAlgorithm):
@@ -82,6 +82,7 @@ class TD3X(RolloutAlgorithm):
     :param normalize_rewards: whether the critics learn from rewards divided by their running size
     :param saturation_penalty: the weight, in the actor's loss, of the mean square of its outputs before tanh
     :param exploration_correlation: how much of ``exploration_noise`` carries over to the next step, from 0 to 1
+    :param recency_bias: how strongly replay favours new transitions. At 0 it is uniform.
     """
 
     policy_aliases: ClassVar[dict[str, type[BasePolicy]]] = {
@@ -140,6 +141,7 @@ class TD3X(RolloutAlgorithm):
         normalize_rewards: bool = False,
         saturation_penalty: float = 0.0,
         exploration_correlation: float = 0.0,
+        recency_bias: float = 0.0,
     ) -> None:
         super().__init__(
             policy=policy,
@@ -178,6 +180,7 @@ class TD3X(RolloutAlgorithm):
         self.normalize_rewards = normalize_rewards
         self.saturation_penalty = saturation_penalty
         self.exploration_correlation = exploration_correlation
+        self.recency_bias = recency_bias
         self._reward_scale = RewardScale()
         if _init_setup_model:
             self._setup_model()
@@ -264,7 +267,8 @@ class TD3X(RolloutAlgorithm):
         self._prime_normalizer()
         if self.env is not None:
             self._preprocessing = None  # From here on, the policy is trained on what this env gives.
-        update = Update(engine, Settings._make(_update_settings(self)), self._rng)
+        forecast_keys = vars(self.policy).get("forecast_keys", ())  # A policy of the user's own may have none.
+        update = Update(engine, Settings._make((*_update_settings(self), forecast_keys)), self._rng)
         critic_losses, actor_losses = [], []
         with np.errstate(all="ignore"):  # Divergence gets one clear error below, and no warnings on the way.
             for _ in range(gradient_steps):

@@ -26,7 +26,7 @@ class Batch(NamedTuple):
 
 
 class Settings(NamedTuple):
-    """All but the last are the model's settings of the same names."""
+    """All but the last two are the model's settings of the same names."""
 
     tau: float
     policy_delay: int
@@ -36,6 +36,7 @@ class Settings(NamedTuple):
     prioritized_replay: str | None = None  # One of losses.PRIORITIZED_LOSSES.
     saturation_penalty: float = 0.0
     bc_alpha: float | None = None  # Set for offline learning.
+    forecast_keys: tuple[str | None, ...] = ()  # The parts of an observation whose change the critics forecast.
 
 
 class Report(NamedTuple):
@@ -49,7 +50,6 @@ class Report(NamedTuple):
 
 
 TARGET_RULES = ("clipped_double_q", "double_dqn", "double_q")  # Each is a method of Update.
-TINY = 1e-12  # Stands in for a divisor of 0.
 
 
 def squared_error(xp: ModuleType, errors: Array) -> tuple[Array, Array]:
@@ -93,11 +93,17 @@ class Update:
 
     def fit_critics(self, batch: Batch, targets: Array) -> tuple[Array, Array, Array]:
         """Each critic descends its loss on ``Q_i(s, a) - y``. Returns the losses' sum, the values and the errors."""
-        values = self.critics.evaluate(batch.observations, batch.actions)
+        forecast_loss, forecast_gradient = 0, None
+        if keys := self.settings.forecast_keys:  # Not in the paper: a second task for the same hidden layers.
+            values, forecasts = self.critics.evaluate_with_forecasts(batch.observations, batch.actions)
+            changes = losses.changes(self.xp, batch.observations, batch.next_observations, keys)
+            forecast_loss, forecast_gradient = losses.forecast(forecasts - changes)
+        else:
+            values = self.critics.evaluate(batch.observations, batch.actions)
         errors = values - targets
         loss, gradient = self.critic_loss(self.xp, errors)
-        self.critics.descend(gradient)
-        return loss, values, errors
+        self.critics.descend(gradient, forecast_gradient)
+        return loss + forecast_loss, values, errors
 
     def improve_actor(self, index: int, batch: Batch) -> tuple[Array, Array]:
         """Actor i descends its loss, and perhaps a penalty on saturating tanh. Returns their sum, and the actions."""
@@ -119,7 +125,7 @@ class Update:
         if self.settings.bc_alpha is None:
             return loss, gradient
         # TD3+BC (Fujimoto and Gu, 2021): also stay near the logged actions.
-        weight = self.settings.bc_alpha / abs(values).mean().clip(TINY, None)
+        weight = self.settings.bc_alpha / abs(values).mean().clip(losses.TINY, None)
         cloning_loss, cloning_gradient = losses.mean_square(actions - batch.actions)
         return weight * loss + cloning_loss, weight * gradient + cloning_gradient
 

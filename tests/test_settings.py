@@ -33,6 +33,7 @@ BAD = {
     "normalize_rewards": ["yes"],
     "saturation_penalty": [-1, np.inf],
     "exploration_correlation": [-0.1, 1.5],
+    "recency_bias": [-1, np.inf],
     "prioritized_replay": [True, "per"],
     "action_noise": [0.1, NormalActionNoise(np.zeros(4), np.ones(4))],
     "optimize_memory_usage": ["no"],
@@ -66,6 +67,7 @@ def test_bad_value_is_named_at_construction_and_at_load(saved, name, value):
         {"nets": 1},
         {"normalize_observations": "no"},
         {"critic_layer_norm": "no"},
+        {"critic_forecasts": "no"},
     ],
 )
 def test_bad_policy_setting_is_named(policy_kwargs):

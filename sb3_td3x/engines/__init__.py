@@ -33,10 +33,13 @@ class CriticNetworks(Protocol):
 
     def evaluate(self, observations: Observations, actions: Array) -> Array: ...
 
+    def evaluate_with_forecasts(self, observations: Observations, actions: Array) -> tuple[Array, Array]:
+        """The values, and the networks' further outputs, of shape (critics, batch, forecasts)."""
+
     def evaluate_target(self, observations: Observations, actions: Array) -> Array: ...
 
-    def descend(self, gradient: Array) -> None:
-        """After ``evaluate``: push the gradient back to the weights and take an optimiser step."""
+    def descend(self, gradient: Array, forecast_gradient: Array | None = None) -> None:
+        """After evaluating: push the gradients back to the weights and take an optimiser step."""
 
     def evaluate_one(self, index: int, observations: Observations, actions: Array) -> Array:
         """One critic's values, of shape (batch,)."""

@@ -1,6 +1,7 @@
 """The general engine: any module, optimiser and device, trained through torch's autograd."""
 
 from collections.abc import Sequence
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -31,11 +32,13 @@ class _Network:
         self.has_buffers = any(True for _ in module.buffers())
         self.fused_groups = module.optimizer.param_groups if _can_fuse(module.optimizer) else []
         self.output = torch.empty(0)
+        self.side_output = torch.empty(0)  # The actor's sums, or the critics' forecasts.
 
-    def _descend(self, outputs: list[Tensor], gradients: list[Tensor]) -> None:
+    def _descend(self, gradient: Tensor, side_gradient: Tensor | None) -> None:
+        gradients = [one.to(self.output.dtype) for one in (gradient, side_gradient) if one is not None]
         self.module.optimizer.zero_grad()
         if self.output.requires_grad:  # It does not if the whole network is frozen.
-            torch.autograd.backward(outputs, [gradient.to(self.output.dtype) for gradient in gradients])
+            torch.autograd.backward([self.output, self.side_output][: len(gradients)], gradients)
         try:  # The setting is not left on: it would be saved, and outlast the edits that make it unsafe.
             for group in self.fused_groups:
                 group["fused"] = True
@@ -54,8 +57,6 @@ class _Network:
 
 
 class AutogradActor(_Network):
-    sums: Tensor
-
     def evaluate(self, observations: Observations) -> Tensor:
         self.output = self.module(observations)
         return self.output.detach()
@@ -64,14 +65,11 @@ class AutogradActor(_Network):
         layers = [layer for layer in self.module.modules() if isinstance(layer, nn.Linear)]
         if not layers:
             raise ValueError("The actor has no Linear layer, and so no sums before its tanh.")
-        with layers[-1].register_forward_hook(lambda _layer, _inputs, sums: setattr(self, "sums", sums)):
-            return self.evaluate(observations), self.sums.detach()
+        with layers[-1].register_forward_hook(lambda _layer, _inputs, sums: setattr(self, "side_output", sums)):
+            return self.evaluate(observations), self.side_output.detach()
 
     def descend(self, gradient: Tensor, sum_gradient: Tensor | None = None) -> None:
-        if sum_gradient is None:
-            self._descend([self.output], [gradient])
-        else:
-            self._descend([self.output, self.sums], [gradient, sum_gradient])
+        self._descend(gradient, sum_gradient)
 
     @torch.no_grad()
     def evaluate_target(self, observations: Observations) -> Tensor:
@@ -85,12 +83,21 @@ class AutogradCritics(_Network):
         self.output = torch.cat(self.module(observations, actions), dim=1).T
         return self.output.detach()
 
+    def evaluate_with_forecasts(self, observations: Observations, actions: Tensor) -> tuple[Tensor, Tensor]:
+        outputs: list[Tensor] = []
+        with ExitStack() as hooks:
+            for network in self.module.q_networks:
+                hooks.enter_context(network.register_forward_hook(lambda _net, _inputs, out: outputs.append(out)))
+            values = self.evaluate(observations, actions)
+        self.side_output = torch.stack(outputs)[..., 1:]
+        return values, self.side_output.detach()
+
     @torch.no_grad()
     def evaluate_target(self, observations: Observations, actions: Tensor) -> Tensor:
         return torch.cat(self.target(observations, actions), dim=1).T
 
-    def descend(self, gradient: Tensor) -> None:
-        self._descend([self.output], [gradient])
+    def descend(self, gradient: Tensor, forecast_gradient: Tensor | None = None) -> None:
+        self._descend(gradient, forecast_gradient)
 
     def evaluate_one(self, index: int, observations: Observations, actions: Tensor) -> Tensor:
         self.actions = actions.detach().requires_grad_()

@@ -139,7 +139,8 @@ def next_batch(model: Any, engine: Engine, batch_size: int, rng: np.random.Gener
         if model.replay_buffer_class is None:
             buffer.gamma, buffer.n_steps = model.gamma, model.n_steps
         draw = buffer.draw_by_priority if model.prioritized_replay == "lap" else buffer.draw
-        batch = buffer.gather(draw(batch_size, rng), normalizer)
+        recency_bias = model.recency_bias if model._bc_alpha is None else 0  # Offline, no step is fresher than another.
+        batch = buffer.gather(draw(batch_size, rng, recency_bias), normalizer)
         return batch if engine.xp is np else Batch._make([*map(engine.asarray, batch[:-1]), batch.indices])
     if model.prioritized_replay == "lap":
         raise ValueError(f"prioritized_replay='lap' cannot draw through {type(buffer).__name__}.sample. Use 'pal'.")

@@ -161,24 +161,29 @@ class Buffer(ReplayBuffer):
                 parts(found)[key][place] = part
         return found
 
-    def draw(self, count: int, rng: Any) -> np.ndarray:
-        """Flat indices, drawn uniformly."""
+    def draw(self, count: int, rng: Any, recency_bias: float = 0) -> np.ndarray:
+        """Flat indices, drawn uniformly, or so that a row's age over the oldest's is ``uniform ** (1 + bias)``."""
         if not self.size():
             raise ValueError("An empty replay buffer cannot be sampled.")
-        return (rng.random(count) * (self.size() * self.n_envs)).astype(np.intp)
+        if not recency_bias:
+            return (rng.random(count) * (self.size() * self.n_envs)).astype(np.intp)
+        ages = (rng.random(count) ** (1 + recency_bias) * self.size()).astype(np.intp)
+        envs = (rng.random(count) * self.n_envs).astype(np.intp)
+        return (self.pos - 1 - ages) % self.buffer_size * self.n_envs + envs
 
-    def draw_by_priority(self, count: int, rng: Any) -> np.ndarray:
-        """Flat indices, drawn in proportion to their priorities.
+    def draw_by_priority(self, count: int, rng: Any, recency_bias: float = 0) -> np.ndarray:
+        """Flat indices, drawn in proportion to their priorities times their chances in ``draw``.
 
         Priorities are at least 1 and seldom above 10, so rejecting uniform draws is cheaper than keeping a sum tree.
         """
         if not self.top_priority:
-            return self.draw(count, rng)
-        candidates = self.draw(round(count * self.top_priority), rng)  # About enough, even if all priorities are 1.
+            return self.draw(count, rng, recency_bias)
+        candidates = self.draw(round(count * self.top_priority), rng, recency_bias)  # About enough, if all are 1.
         priorities = self.priorities.take(candidates)
         is_rejected = (priorities > 0) & (priorities <= rng.random(len(candidates)) * self.top_priority)
         kept = candidates[~is_rejected]
-        return kept[:count] if len(kept) >= count else np.append(kept, self.draw_by_priority(count - len(kept), rng))
+        missing = count - len(kept)
+        return np.append(kept, self.draw_by_priority(missing, rng, recency_bias)) if missing > 0 else kept[:count]
 
     def prioritize(self, indices: np.ndarray, priorities: np.ndarray) -> None:
         """Give priorities of 1 or more to the transitions at some flat indices."""

@@ -119,13 +119,18 @@ class CompiledCritics(_Network):
         self.singles: dict[int, GradientSpace] = {}
 
     def evaluate(self, observations: Observations, actions: np.ndarray) -> np.ndarray:
-        return self._room(len(actions)).evaluate(Pass.FORWARD, observations, actions)[..., 0]
+        return self.evaluate_with_forecasts(observations, actions)[0]
+
+    def evaluate_with_forecasts(self, observations: Observations, actions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        outputs = self._room(len(actions)).evaluate(Pass.FORWARD, observations, actions)
+        return outputs[..., 0], outputs[..., 1:]
 
     def evaluate_target(self, observations: Observations, actions: np.ndarray) -> np.ndarray:
         return self._room(len(actions)).evaluate(Pass.FORWARD_TARGET, observations, actions)[..., 0]
 
-    def descend(self, gradient: np.ndarray) -> None:
-        self.space.output_gradients[-1][:, : gradient.shape[1], 0] = gradient
+    def descend(self, gradient: np.ndarray, forecast_gradient: np.ndarray | None = None) -> None:
+        gradients = self.space.output_gradients[-1][:, : gradient.shape[1]]
+        gradients[..., 0], gradients[..., 1:] = gradient, 0 if forecast_gradient is None else forecast_gradient
         self._descend()
 
     def evaluate_one(self, index: int, observations: Observations, actions: np.ndarray) -> np.ndarray:
