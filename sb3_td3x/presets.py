@@ -3,6 +3,7 @@
 from typing import Any
 
 from stable_baselines3.common.utils import LinearSchedule
+from torch import nn
 
 from sb3_td3x.settings import own_copy
 
@@ -24,17 +25,24 @@ NO_DELAY = {"policy_delay": 1}
 NO_SMOOTHING = {"target_policy_noise": 0.0}
 ONE_CRITIC = {"policy_kwargs": LAYERS | {"n_critics": 1}}
 STRONG = {
-    "learning_rate": 3e-4,
-    "critic_learning_rate": 5e-4,
-    "learning_starts": 5000,
-    "batch_size": 256,
+    "learning_rate": LinearSchedule(start=1e-3, end=1e-4, end_fraction=1.0),
+    "batch_size": 128,
+    "tau": 0.01,
+    "gamma": 0.995,
     "n_steps": 3,
+    "target_policy_noise": 0.1,
+    "target_noise_clip": 0.25,
+    "exploration_noise": LinearSchedule(start=0.2, end=0.05, end_fraction=1.0),
     "prioritized_replay": "pal",
+    "recency_bias": 2.0,
     "normalize_rewards": True,
     "saturation_penalty": 1e-3,
-    "exploration_noise": LinearSchedule(start=0.2, end=0.1, end_fraction=1.0),
-    "exploration_correlation": 0.7,
-    "policy_kwargs": {"net_arch": [256, 256], "normalize_observations": True},
+    "policy_kwargs": {
+        "net_arch": {"pi": [128, 128], "qf": [160, 160, 160]},
+        "activation_fn": nn.ELU,
+        "normalize_observations": True,
+        "critic_forecasts": True,
+    },
 }
 
 CHANGES: dict[str, dict[str, Any]] = {

@@ -66,6 +66,11 @@ def test_settings_are_layered_key_by_key(tmp_path):
     assert (run.settings["policy_kwargs"], run.settings["policy_delay"]) == ({"net_arch": [16], "n_critics": 1}, 1)
 
 
+def test_seeds_of_a_variant_or_a_task_replace_the_studys(tmp_path):
+    text = STUDY.replace("value_episodes: 1", "seeds: [5, 6]").replace("preset: ddpg", "seeds: [7]")
+    assert [run.seed for run in plan.read(write(tmp_path, text))[1]] == [5, 6, 7]
+
+
 def test_every_variant_starts_before_any_second_seed(tmp_path, monkeypatch):
     started = []
     monkeypatch.setattr(runner, "_connect", lambda *_: "a client")
@@ -105,6 +110,11 @@ def test_file_as_people_save_it_gives_the_same_runs(tmp_path, text):
         ("preset: ddpg", "tasks: [Hopper-v5]", "variants.slow ddpg.tasks"),
         ("learning_rate", "learning_rat", "variants.slow ddpg.*learning_rat"),
         ("learning_rate", "seed", "seed is decided"),
+        ("0.0001", "{start: 1}", "variants.slow ddpg.*learning_rate needs"),
+        ("0.0001", "{start: 1, end: fast}", "variants.slow ddpg.*learning_rate needs"),
+        ("0.0001", "{start: 1, end: 0, end_fraction: 0}", "variants.slow ddpg.*end_fraction"),
+        ("0.0001", "{start: 1, end: -1}", "variants.slow ddpg.*learning_rate at progress_remaining=0"),
+        ("preset: ddpg", "seeds: [1, 1]", "variants.slow ddpg.seeds: .*twice"),
         ("0.0001", "-1", "variants.slow ddpg.*learning_rate"),
         ("slow ddpg", "plain", "duplicate key"),
         ("slow ddpg", "=SUM(1)", "variants.=SUM"),
@@ -156,6 +166,16 @@ def test_evaluations_do_not_disturb_a_presets_schedule(tmp_path):
     assert often[-1]["return"] == seldom[-1]["return"] != seldom[0]["return"]
 
 
+def test_schedules_are_written_as_their_ends_and_override_a_presets_key_by_key(tmp_path):
+    settings = "{learning_rate: {start: 1e-3, end: 0, end_fraction: 0.5}, exploration_noise: {end: 0}}"
+    text = (
+        f"{{steps: 9, seeds: [0], tasks: [Pendulum-v1], variants: {{one: {{preset: strong, settings: {settings}}}}}}}"
+    )
+    model = plan.read(write(tmp_path, text))[1][0].build()
+    assert [model.learning_rate(left) for left in (1, 0.75, 0.25)] == pytest.approx([1e-3, 5e-4, 0])
+    assert [model.exploration_noise(left) for left in (1, 0.5, 0)] == pytest.approx([0.2, 0.1, 0])
+
+
 def test_interval_resamples_seeds_within_tasks():
     assert report.interval([np.array([1.0, 3.0]), np.array([10.0, 10.0])], 1) == "6.0 [5.5, 6.5]"
     assert report.interval([np.array([2.0])], 1) == "2.0"
@@ -194,6 +214,15 @@ def test_crowded_variants_are_also_drawn_beside_the_first(tmp_path, monkeypatch,
     monkeypatch.setattr(plots.Figure, "savefig", lambda figure, path, **_: drawn.update({path.name: figure.axes}))
     report.write(study, runs, store, tmp_path / "trial")
     assert [axes.get_legend_handles_labels()[1] for axes in drawn.get("trial_pairs.png", [])] == panels
+
+
+def test_returns_are_drawn_at_the_seeds_mean_time(tmp_path, monkeypatch):
+    study, runs = plan.read(write(tmp_path))
+    points = [{"step": 300, "seconds": seconds, "return": seconds / 10} for seconds in (60, 180, 300, 420)]
+    store, drawn = {str(run): {"points": [point]} for run, point in zip(runs, points, strict=True)}, {}
+    monkeypatch.setattr(plots.Figure, "savefig", lambda figure, path, **_: drawn.update({path.name: figure.axes}))
+    report.write(study, runs, store, tmp_path / "trial")
+    assert [line.get_xydata().tolist() for line in drawn["trial_times.png"][0].lines] == [[[2, 12]], [[6, 36]]]
 
 
 @given(count=st.integers(1, 40), mirrored=st.booleans())

@@ -3,7 +3,7 @@
 import hashlib
 import json
 from pathlib import Path
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, Any, NamedTuple, NoReturn
 
 import gymnasium as gym
 import pydantic
@@ -14,6 +14,7 @@ from torch import nn
 
 from sb3_td3x import TD3X, preset
 from sb3_td3x.experiments.study import factors
+from sb3_td3x.settings import written_schedules
 
 # Names go into spreadsheets, Markdown and plots, where these characters mean nothing special.
 Name = Annotated[str, Field(pattern=r"^[A-Za-z0-9][\w .,:/=+-]*$")]
@@ -28,7 +29,15 @@ class StudyError(Exception):
 
 class Section(pydantic.BaseModel, extra="forbid", coerce_numbers_to_str=True):
     steps: PositiveInt | None = None
+    seeds: list[Seed] = Field([], min_length=1)
     settings: Annotated[dict[str, Any], EmptyIfBlank] = {}
+
+    @pydantic.field_validator("seeds")
+    @classmethod
+    def _no_repeats(cls, seeds: list[int]) -> list[int]:
+        if len(set(seeds)) < len(seeds):
+            raise ValueError("a seed is listed twice")
+        return seeds
 
 
 class Task(Section):
@@ -62,13 +71,6 @@ class Study(Section):
     def _names_will_do(cls, tasks: Any) -> Any:
         return dict.fromkeys(map(str, tasks)) if isinstance(tasks, list) else tasks
 
-    @pydantic.field_validator("seeds")
-    @classmethod
-    def _no_repeats(cls, seeds: list[int]) -> list[int]:
-        if len(set(seeds)) < len(seeds):
-            raise ValueError("a seed is listed twice")
-        return seeds
-
     @pydantic.field_validator("factors")
     @classmethod
     def _change_one_variant(cls, factors: dict[str, Any], info: pydantic.ValidationInfo) -> dict[str, Any]:
@@ -77,10 +79,17 @@ class Study(Section):
         return factors
 
 
-def _schedule_text(value: Any) -> str:
-    if not isinstance(value, LinearSchedule):  # Presets hold these. YAML can also give dates and the like.
-        raise TypeError(f"no setting takes a {type(value).__name__}, got {value}")
-    return repr(value)
+def _as_written(value: Any) -> Any:
+    """A preset's value in the form that a study file would give it. ``Run.build`` turns it back."""
+    if isinstance(value, dict):
+        return {key: _as_written(inner) for key, inner in value.items()}
+    if isinstance(value, LinearSchedule):
+        return vars(value)
+    return value.__name__ if isinstance(value, type) else value
+
+
+def _refuse(value: Any) -> NoReturn:
+    raise TypeError(f"no setting takes a {type(value).__name__}, got {value}")  # YAML can give dates and the like.
 
 
 class Run(NamedTuple):
@@ -99,7 +108,7 @@ class Run(NamedTuple):
         return f"{self.variant} on {self.task}, seed {self.seed}"
 
     def digest(self) -> str:
-        return hashlib.sha256(json.dumps(self, sort_keys=True, default=_schedule_text).encode()).hexdigest()[:16]
+        return hashlib.sha256(json.dumps(self, sort_keys=True, default=_refuse).encode()).hexdigest()[:16]
 
     def build(self) -> TD3X:
         env, settings = gym.make(self.task), _merged({"device": "cpu"}, self.settings)
@@ -108,6 +117,7 @@ class Run(NamedTuple):
         )
         if "activation_fn" in (options := settings.get("policy_kwargs", {})):
             options["activation_fn"] = getattr(nn, options["activation_fn"])
+        settings |= written_schedules(settings)
         return TD3X(env=env, seed=self.seed, **settings)
 
 
@@ -121,19 +131,14 @@ def _merged(*layers: dict[str, Any]) -> dict[str, Any]:
     return merged
 
 
-def _first_runs(study: Study, name: str, task: str) -> list[Run]:
-    """The variant on the task, or with factors, each of their combinations."""
-    if task not in study.tasks:
-        raise StudyError(f"variants.{name}.tasks: {task} is not one of the study's tasks")
-    run = _first_run(study, name, task)
+def _combinations(study: Study, run: Run) -> list[Run]:
+    """The run with each combination of the study's factors."""
     for factor, settings in study.factors.items():
         _check(run._replace(settings=_merged(run.settings, settings)), f"factors.{factor}")
-    if not study.factors:
-        return [run]
     runs = []
-    for signs in factors.combinations(len(study.factors), mirrored=list(study.tasks).index(task) % 2 == 1):
+    for signs in factors.combinations(len(study.factors), mirrored=list(study.tasks).index(run.task) % 2 == 1):
         chosen = [settings for settings, sign in zip(study.factors.values(), signs, strict=True) if sign == factors.ON]
-        runs.append(run._replace(variant=f"{name} {signs}", settings=_merged(run.settings, *chosen)))
+        runs.append(run._replace(variant=f"{run.variant} {signs}", settings=_merged(run.settings, *chosen)))
         _check(runs[-1], f"factors, combined as {signs},")
     return runs
 
@@ -151,17 +156,20 @@ def _check(run: Run, key: str) -> None:
         raise StudyError(f"{key} on tasks.{run.task}: {error}") from error
 
 
-def _first_run(study: Study, name: str, task_name: str) -> Run:
+def _runs(study: Study, name: str, task_name: str) -> list[Run]:
+    """All the runs of one variant on one task."""
+    if task_name not in study.tasks:
+        raise StudyError(f"variants.{name}.tasks: {task_name} is not one of the study's tasks")
     variant, task = study.variants[name], study.tasks[task_name]
     if (steps := variant.steps or task.steps or study.steps) is None:
         raise StudyError(f"steps: not given for {name} on {task_name}")
-    base = preset(variant.preset) if variant.preset else {}
+    base = _as_written(preset(variant.preset)) if variant.preset else {}
     settings = _merged(base, study.settings, task.settings, variant.settings)
-    run = Run(
-        name, task_name, study.seeds[0], steps, study.eval_every, study.eval_episodes, task.value_episodes, settings
-    )
+    seeds = variant.seeds or task.seeds or study.seeds
+    run = Run(name, task_name, seeds[0], steps, study.eval_every, study.eval_episodes, task.value_episodes, settings)
     _check(run, f"variants.{name}")
-    return run
+    kinds = _combinations(study, run) if study.factors else [run]
+    return [kind._replace(seed=seed) for kind in kinds for seed in seeds]
 
 
 def read(path: Path) -> tuple[Study, list[Run]]:
@@ -176,5 +184,4 @@ def read(path: Path) -> tuple[Study, list[Run]]:
     pairs = [
         (name, task) for name, variant in study.variants.items() for task in dict.fromkeys(variant.tasks or study.tasks)
     ]
-    firsts = [first for pair in pairs for first in _first_runs(study, *pair)]
-    return study, [first._replace(seed=seed) for first in firsts for seed in study.seeds]
+    return study, [run for pair in pairs for run in _runs(study, *pair)]

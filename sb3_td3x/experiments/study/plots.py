@@ -13,13 +13,13 @@ from matplotlib.ticker import EngFormatter
 from sb3_td3x.experiments.study.plan import Study
 
 
-def _panels(count: int, path: Path) -> Iterator[Any]:
+def _panels(count: int, path: Path, unit: str = "Steps") -> Iterator[Any]:
     columns = min(count, 4 if count != 6 else 3)
     rows = math.ceil(count / columns)
     figure = Figure(figsize=(max(4 * columns, 9), 3 * rows + 1), layout="constrained")
     legend: dict[str, Any] = {}
     for index in range(count):
-        axes = figure.add_subplot(rows, columns, index + 1, xlabel="Steps")
+        axes = figure.add_subplot(rows, columns, index + 1, xlabel=unit)
         axes.xaxis.set_major_formatter(EngFormatter(sep=""))
         yield axes
         legend |= dict(zip(*axes.get_legend_handles_labels()[::-1], strict=True))
@@ -28,8 +28,8 @@ def _panels(count: int, path: Path) -> Iterator[Any]:
     figure.savefig(path, dpi=100)
 
 
-def _curve(axes: Any, points: pd.DataFrame, column: str, label: str, colour: int) -> None:
-    curve = points.groupby("step")[column].agg(["mean", "min", "max"])
+def _curve(axes: Any, points: pd.DataFrame, column: str, label: str, colour: int, along: str = "step") -> None:
+    curve = points.groupby(along)[column].agg(["mean", "min", "max"])
     axes.plot(curve.index, curve["mean"], label=label, color=f"C{colour}")
     axes.fill_between(curve.index, curve["min"], curve["max"], color=f"C{colour}", alpha=0.15, linewidth=0)
 
@@ -42,6 +42,16 @@ def plot_returns(study: Study, comparisons: list[tuple[str, int, pd.DataFrame]],
             _curve(axes, runs, "return", variant, list(study.variants).index(variant))
         if marks := [(step, *figures) for step, figures in study.tasks[task].published.items() if step <= steps]:
             axes.errorbar(*np.transpose(marks), fmt="k.", linewidth=0.8, label="Published, with its deviation")
+
+
+def plot_times(study: Study, points: pd.DataFrame, path: Path) -> None:
+    """The returns at each step, placed at the mean time that the runs took to get there."""
+    seconds = points.groupby(["variant", "task", "step"])["seconds"].transform("mean")
+    groups = points.assign(minutes=seconds / 60).groupby("task", sort=False)
+    for axes, (task, group) in zip(_panels(len(groups), path, "Minutes of training"), groups, strict=True):
+        axes.set(title=task, ylabel="Return")
+        for variant, runs in group.groupby("variant", sort=False):
+            _curve(axes, runs, "return", variant, list(study.variants).index(variant), along="minutes")
 
 
 def plot_values(points: pd.DataFrame, path: Path) -> None:

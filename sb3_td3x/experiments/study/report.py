@@ -10,7 +10,7 @@ from scipy.stats import bootstrap
 
 from sb3_td3x.experiments.study import factors
 from sb3_td3x.experiments.study.plan import Run, Study
-from sb3_td3x.experiments.study.plots import plot_returns, plot_values
+from sb3_td3x.experiments.study.plots import plot_returns, plot_times, plot_values
 from sb3_td3x.experiments.tables import markdown
 
 KEYS = ["variant", "task", "seed", "step"]
@@ -120,6 +120,8 @@ def write(study: Study, runs: list[Run], store: dict[str, Any], stem: Path) -> s
     # A study of factors has one variant, and all its combinations share a curve.
     comparisons = list(_comparisons(points.assign(variant=next(iter(study.variants))) if study.factors else points))
     plot_returns(study, comparisons, Path(f"{stem}.png"))
+    if not study.factors:
+        plot_times(study, points, Path(f"{stem}_times.png"))
     if pairs := list(_pairs(comparisons)):
         plot_returns(study, pairs, Path(f"{stem}_pairs.png"))
     if "true" in points:

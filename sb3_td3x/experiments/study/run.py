@@ -94,7 +94,8 @@ def run(file: Path, output: Path | None, scheduler: str | None, workers: int, ch
         study, runs = plan.read(file)
         store = _read_store(store_path, runs)
         waiting = [run for run in runs if str(run) not in store]
-        waiting.sort(key=lambda run: study.seeds.index(run.seed))  # So every variant and task soon has a result.
+        seeds = [run.seed for run in runs]
+        waiting.sort(key=lambda run: seeds.index(run.seed))  # So every variant and task soon has a result.
         print(f"{len(runs) - len(waiting)} of {len(runs)} runs are finished already.")
         with ExitStack() as stack:
             client = _connect(stack, scheduler, min(workers, len(waiting))) if waiting else None

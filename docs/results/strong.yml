@@ -1,9 +1,9 @@
-# Trials of the strong preset. These seeds are for tuning, and stay out of any final report.
+# The strong preset, on seeds that took no part in choosing it.
 # The references are the TD3 paper's returns at a million steps.
-steps: 100_000
-seeds: [100]
+steps: 300_000
+seeds: [0, 1, 2]
 eval_every: 5000
-eval_episodes: 5
+eval_episodes: 3
 
 tasks:
   HalfCheetah-v4: {reference: 9533}
