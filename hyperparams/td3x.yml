@@ -1,11 +1,27 @@
 # rl-zoo3's default settings for --algo td3x. Where a key is absent, TD3X's own default holds.
 
+# The strong preset.
 default: &default
   policy: MlpPolicy
   n_timesteps: 1_000_000
   learning_starts: 10_000
+  learning_rate: {start: 0.001, end: 0.0001}
+  batch_size: 128
+  tau: 0.01
+  gamma: 0.995
+  n_steps: 3
+  target_policy_noise: 0.1
+  target_noise_clip: 0.25
+  exploration_noise: {start: 0.2, end: 0.05}
+  prioritized_replay: pal
+  recency_bias: 2
+  normalize_rewards: true
+  saturation_penalty: 0.001
+  policy_kwargs: >-
+    dict(net_arch=dict(pi=[128, 128], qf=[160, 160, 160]), activation_fn=nn.ELU,
+    normalize_observations=True, critic_forecasts=True)
 
-# Run on three seeds. docs/zoo.md has the returns.
+# Run through rl-zoo3. docs/zoo.md has the returns.
 
 LunarLanderContinuous-v3: &light
   policy: MlpPolicy
@@ -49,35 +65,30 @@ MountainCarContinuous-v0:
   exploration_noise: 0.6
   exploration_correlation: 0.97
 
-# Not run. These follow the TD3 paper and rl-zoo3's settings for SB3's TD3.
+# Run as a study. docs/presets.md has the returns.
 
-BipedalWalker-v3:
+HalfCheetah-v4: &measured
   <<: *default
-  buffer_size: 200_000
-  gamma: 0.98
+  n_timesteps: 300_000
+Hopper-v4: *measured
+Walker2d-v4: *measured
+Ant-v4: *measured
+Humanoid-v4: *measured
+BipedalWalker-v3: *measured
+
+# Not run.
+
+HalfCheetah-v5: *measured
+Hopper-v5: *measured
+Walker2d-v5: *measured
+Ant-v5: *measured
+Humanoid-v5: *measured
+HumanoidStandup-v4: *default
+HumanoidStandup-v5: *default
 
 BipedalWalkerHardcore-v3:
   <<: *default
   n_timesteps: 10_000_000
-  learning_rate: lin_7e-4
-
-# MuJoCo
-
-Ant-v4: *default
-Ant-v5: *default
-HalfCheetah-v4: *default
-HalfCheetah-v5: *default
-Hopper-v4: *default
-Hopper-v5: *default
-Walker2d-v4: *default
-Walker2d-v5: *default
-
-Humanoid-v4: &humanoid
-  <<: *default
-  n_timesteps: 2_000_000
-Humanoid-v5: *humanoid
-HumanoidStandup-v4: *humanoid
-HumanoidStandup-v5: *humanoid
 
 # A stroke pays off hundreds of steps later.
 Swimmer-v4: &swimmer

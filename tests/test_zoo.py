@@ -4,6 +4,7 @@ import os
 import site
 import sysconfig
 import venv
+from argparse import Namespace
 from pathlib import Path
 
 import gymnasium as gym
@@ -11,7 +12,7 @@ import optuna
 import pytest
 import yaml
 
-from sb3_td3x import TD3X, zoo
+from sb3_td3x import TD3X, preset, zoo
 from tests.support import ROOT, python
 
 TASK = ("--algo", "td3x", "--env", "Pendulum-v1")
@@ -117,14 +118,25 @@ def test_settings_cover_every_mujoco_task():
     assert SETTINGS.keys() - {"default"} <= gym.registry.keys()
 
 
-@pytest.mark.filterwarnings("ignore::DeprecationWarning")
-@pytest.mark.parametrize("task", sorted(SETTINGS.keys() - {"default", "Pusher-v4"}))  # Pusher-v4 needs MuJoCo 2.
-def test_each_entry_builds_a_compiled_model(task, tmp_path):
-    from argparse import Namespace
-
+def zoo_model(task, folder):
     from rl_zoo3.exp_manager import ExperimentManager
 
     zoo.register()
-    model, _ = ExperimentManager(Namespace(), "td3x", task, str(tmp_path), eval_freq=0, verbose=0).setup_experiment()
+    return ExperimentManager(Namespace(), "td3x", task, str(folder), eval_freq=0, verbose=0).setup_experiment()[0]
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize("task", ["HalfCheetah-v4", "Hopper-v4", "Walker2d-v4", "Ant-v4", "Humanoid-v4"])
+def test_measured_entries_are_the_strong_preset(task, tmp_path):
+    model = zoo_model(task, tmp_path)
+    assert {name: repr(getattr(model, name)) for name in preset("strong")} == {
+        name: repr(value) for name, value in preset("strong").items()
+    }
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize("task", sorted(SETTINGS.keys() - {"default", "Pusher-v4"}))  # Pusher-v4 needs MuJoCo 2.
+def test_each_entry_builds_a_compiled_model(task, tmp_path):
+    model = zoo_model(task, tmp_path)
     assert model.learn(3).engine_name == "compiled"
     model.env.close()

@@ -5,6 +5,8 @@ import inspect
 from pathlib import Path
 from typing import Any
 
+from sb3_td3x.settings import written_schedules
+
 NAME = "td3x"
 OWN_SCHEDULES = ("critic_learning_rate", "exploration_noise")
 
@@ -50,14 +52,18 @@ def register_training() -> None:
 
     @functools.wraps(preprocess)
     def preprocess_ours(self: Any, hyperparams: dict[str, Any]) -> Any:
+        if self.algo != NAME:
+            return preprocess(self, hyperparams)
         # The zoo reads "lin_0.1" as a schedule for four fixed keys only. YAML also leaves "1e-3" as text.
-        for key in OWN_SCHEDULES if self.algo == NAME else ():
+        for key in OWN_SCHEDULES:
             if isinstance(text := hyperparams.get(key), str):
                 try:
                     hyperparams[key] = linear_schedule(text[4:]) if text.startswith("lin_") else float(text)
                 except ValueError:
                     raise ValueError(f"{key} must be a number or lin_<number>, got {text!r}") from None
-        return preprocess(self, hyperparams)
+        schedules = written_schedules(hyperparams)  # The zoo would refuse them, so they go around it.
+        ready, *rest = preprocess(self, {key: value for key, value in hyperparams.items() if key not in schedules})
+        return ready | schedules, *rest
 
     manager.__init__, manager._preprocess_hyperparams = construct_ours, preprocess_ours
     HYPERPARAMS_SAMPLER[NAME], HYPERPARAMS_CONVERTER[NAME] = search.sample, search.convert

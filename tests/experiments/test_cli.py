@@ -21,7 +21,7 @@ def test_demo_writes_a_model_and_a_curve(tmp_path, capsys):
     assert imread(tmp_path / "learning_curve.png").std() > 0
 
 
-@pytest.mark.parametrize("case", [*cases.USES, *cases.OPTIONS, *cases.AUTOGRAD, cases.DENSE[1]], ids=str)
+@pytest.mark.parametrize("case", [*cases.USES, *cases.OPTIONS, *cases.STRONG, *cases.AUTOGRAD, cases.DENSE[1]], ids=str)
 def test_benchmark_case_runs_on_the_engine_that_it_is_meant_to_time(case):
     model = TD3X(**setups.arguments("TD3X", case.task, [8], 4, case.variant), learning_starts=20).learn(22)
     assert model._n_updates > 0

@@ -45,7 +45,8 @@ USES = (
     *(Case(CHEETAH, variant=name) for name in ("8 envs", "64 envs", "VecNormalize", "n_steps=3", "Dict")),
     Case("BitFlipping", variant="HER"),
 )
-OPTIONS = tuple(Case(CHEETAH, variant=name) for name in ("normalize_observations", "lap", "pal", "strong"))
+OPTIONS = tuple(Case(CHEETAH, variant=name) for name in ("normalize_observations", "lap", "pal"))
+STRONG = tuple(Case(task, variant="strong") for task in (PENDULUM, CHEETAH, HUMANOID))
 AUTOGRAD = (Case("Images", (256, 256), 64, "CnnPolicy"), Case(CHEETAH, variant="custom extractor"))
 
 

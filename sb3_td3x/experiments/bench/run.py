@@ -13,7 +13,19 @@ from sb3_td3x.extras import MissingExtraError
 from sb3_td3x.files import replacing
 
 WITH_SBX = ("early", "late", "tiny", "dense", "predict")
-SECTIONS = ("default", *WITH_SBX, "uses", "options", "autograd", "replay", "offline", "busy", "processes", "peak")
+SECTIONS = (
+    "default",
+    *WITH_SBX,
+    "uses",
+    "options",
+    "strong",
+    "autograd",
+    "replay",
+    "offline",
+    "busy",
+    "processes",
+    "peak",
+)
 NEEDS = {"mujoco": SECTIONS, "sbx": WITH_SBX, "onnxruntime": ("offline",)}
 
 

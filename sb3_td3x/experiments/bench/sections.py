@@ -110,8 +110,12 @@ def uses(arena: Arena) -> Iterator[Row]:
 
 def options(arena: Arena) -> Iterator[Row]:
     """Options, against SB3 with `VecNormalize` or with uniform replay"""
-    for case in cases.OPTIONS:
-        yield from _learn(arena, case, PAIR, (2,), "2x SB3" if case.variant == "strong" else "3x SB3")
+    yield from _learn_each(arena, cases.OPTIONS, PAIR, (2,), "3x SB3")
+
+
+def strong(arena: Arena) -> Iterator[Row]:
+    """The strong preset, against SB3's defaults"""
+    yield from _learn_each(arena, cases.STRONG, PAIR, (2,), "2x SB3")
 
 
 def autograd(arena: Arena) -> Iterator[Row]:
