@@ -1,12 +1,11 @@
 # The strong preset with some of its settings taken out, and what each adds back. LayerNorm is not in the preset.
-# The references are the TD3 paper's returns at a million steps.
+# The reference is the TD3 paper's return at a million steps.
 steps: 64_000
 seeds: [110]
 eval_every: 3200
 eval_episodes: 3
 
 tasks:
-  HalfCheetah-v4: {reference: 9533}
   Ant-v4: {reference: 4185}
 
 variants:
