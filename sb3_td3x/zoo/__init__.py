@@ -5,10 +5,10 @@ import inspect
 from pathlib import Path
 from typing import Any
 
-from sb3_td3x.settings import written_schedules
+from sb3_td3x.settings import SCHEDULED, written_schedules
 
 NAME = "td3x"
-OWN_SCHEDULES = ("critic_learning_rate", "exploration_noise")
+OWN_SCHEDULES = [name for name in SCHEDULED if name != "learning_rate"]  # The zoo reads that one itself.
 
 
 def hyperparams_folder() -> Path:

@@ -34,12 +34,16 @@ def _curve(axes: Any, points: pd.DataFrame, column: str, label: str, colour: int
     axes.fill_between(curve.index, curve["min"], curve["max"], color=f"C{colour}", alpha=0.15, linewidth=0)
 
 
+def _returns(axes: Any, study: Study, task: str, points: pd.DataFrame, along: str) -> None:
+    axes.set(title=task, ylabel="Return")
+    for variant, runs in points.groupby("variant", sort=False):
+        _curve(axes, runs, "return", variant, list(study.variants).index(variant), along)
+
+
 def plot_returns(study: Study, comparisons: list[tuple[str, int, pd.DataFrame]], path: Path) -> None:
     """:param comparisons: for each panel, a task, a number of steps and the points up to there"""
     for axes, (task, steps, group) in zip(_panels(len(comparisons), path), comparisons, strict=True):
-        axes.set(title=task, ylabel="Return")
-        for variant, runs in group.groupby("variant", sort=False):
-            _curve(axes, runs, "return", variant, list(study.variants).index(variant))
+        _returns(axes, study, task, group, "step")
         if marks := [(step, *figures) for step, figures in study.tasks[task].published.items() if step <= steps]:
             axes.errorbar(*np.transpose(marks), fmt="k.", linewidth=0.8, label="Published, with its deviation")
 
@@ -49,9 +53,7 @@ def plot_times(study: Study, points: pd.DataFrame, path: Path) -> None:
     seconds = points.groupby(["variant", "task", "step"])["seconds"].transform("mean")
     groups = points.assign(minutes=seconds / 60).groupby("task", sort=False)
     for axes, (task, group) in zip(_panels(len(groups), path, "Minutes of training"), groups, strict=True):
-        axes.set(title=task, ylabel="Return")
-        for variant, runs in group.groupby("variant", sort=False):
-            _curve(axes, runs, "return", variant, list(study.variants).index(variant), along="minutes")
+        _returns(axes, study, task, group, "minutes")
 
 
 def plot_values(points: pd.DataFrame, path: Path) -> None:
