@@ -1,36 +1,32 @@
-# What each candidate for the strong preset adds to a small, plain TD3. The seed is for tuning, and stays out of any
-# final report. The references are the TD3 paper's returns at a million steps.
-steps: 80_000
-seeds: [100]
-eval_every: 8000
-eval_episodes: 5
+# What each setting of the strong preset adds. With no factor on, a run has the paper's settings, and with all of them
+# the strong preset's. The seed took no part in choosing them. The references are the TD3 paper's returns at a million steps.
+steps: 100_000
+seeds: [110]
+eval_every: 5000
+eval_episodes: 3
 
 tasks:
   HalfCheetah-v4: {reference: 9533}
+  Hopper-v4: {reference: 3305}
   Walker2d-v4: {reference: 4565}
+  Ant-v4: {reference: 4185}
 
 variants:
-  small:
-    settings:
-      learning_rate: 3e-4
-      critic_learning_rate: 5e-4
-      learning_starts: 5000
-      batch_size: 128
-      exploration_noise: 0.1
-      policy_kwargs: {net_arch: {pi: [128, 128], qf: [192, 192]}}
+  paper: {preset: paper}
 
 factors:
+  Narrow, deeper layers: {policy_kwargs: {net_arch: {pi: [128, 128], qf: [160, 160, 160]}}}
+  ELU: {policy_kwargs: {activation_fn: ELU}}
+  Batch of 128: {batch_size: 128}
+  Falling learning rate: {learning_rate: {start: 1e-3, end: 1e-4, end_fraction: 1}}
+  Falling noise: {exploration_noise: {start: 0.2, end: 0.05, end_fraction: 1}}
+  gamma of 0.995: {gamma: 0.995}
+  tau of 0.01: {tau: 0.01}
+  Half the smoothing: {target_policy_noise: 0.1, target_noise_clip: 0.25}
   3-step returns: {n_steps: 3}
   Normalised observations: {policy_kwargs: {normalize_observations: true}}
+  Forecasts: {policy_kwargs: {critic_forecasts: true}}
+  Recency bias: {recency_bias: 2}
   Normalised rewards: {normalize_rewards: true}
-  LayerNorm in the critics: {policy_kwargs: {critic_layer_norm: true}}
   PAL: {prioritized_replay: pal}
-  Saturation penalty of 0.001: {saturation_penalty: 1e-3}
-  Noise correlation of 0.7: {exploration_correlation: 0.7}
-  Noise of 0.2: {exploration_noise: 0.2}
-  ELU: {policy_kwargs: {activation_fn: ELU}}
-  Critics of 144x144x144: {policy_kwargs: {net_arch: {qf: [144, 144, 144]}}}
-  Actor of 256x256: {policy_kwargs: {net_arch: {pi: [256, 256]}}}
-  Learning rates of 0.001: {learning_rate: 1e-3, critic_learning_rate: 1e-3}
-  tau of 0.02: {tau: 0.02}
-  Half the smoothing: {target_policy_noise: 0.1, target_noise_clip: 0.25}
+  Saturation penalty: {saturation_penalty: 1e-3}

@@ -140,6 +140,13 @@ def test_published_results_belong_to_their_study_files():
     assert published.items() <= digests.items()
 
 
+def test_ingredients_are_all_that_sets_the_strong_preset_apart_from_the_papers():
+    ingredients, strong = (plan.read(RESULTS / f"{name}.yml")[1] for name in ("ingredients", "strong"))
+    settings = {run.variant: run.settings for run in (*ingredients, *strong)}
+    assert settings[f"paper {factors.ON * 15}"] == settings["strong"]
+    assert settings[f"paper {factors.OFF * 15}"] == settings["paper"]
+
+
 def test_interrupted_run_resumes_from_its_checkpoint(tmp_path):
     run, steps = plan.read(write(tmp_path))[1][0], []
     with pytest.raises(ZeroDivisionError):
