@@ -37,7 +37,8 @@ def _curve(axes: Any, points: pd.DataFrame, column: str, label: str, colour: int
 def _returns(axes: Any, study: Study, task: str, points: pd.DataFrame, along: str) -> None:
     axes.set(title=task, ylabel="Return")
     for variant, runs in points.groupby("variant", sort=False):
-        _curve(axes, runs, "return", variant, list(study.variants).index(variant), along)
+        label = f"{variant}, with each combination of factors" if study.factors else variant
+        _curve(axes, runs, "return", label, list(study.variants).index(variant), along)
 
 
 def plot_returns(study: Study, comparisons: list[tuple[str, int, pd.DataFrame]], path: Path) -> None:
