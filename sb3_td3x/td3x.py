@@ -7,7 +7,6 @@ import os
 import pathlib
 import warnings
 from collections.abc import Iterable
-from operator import attrgetter
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -42,7 +41,6 @@ NETWORKS = ("actor", "actor_target", "critic", "critic_target")
 # What no save or copy takes along.
 REBUILT = ["_training", "_prediction", "_latest", "_logger", "_custom_logger"]
 REBUILT += ["_stream", "_tripwire", "_journal", "_bc_alpha"]  # These last for one run of learning.
-_update_settings = attrgetter(*Settings._fields[:-2], "_bc_alpha")
 
 
 class TD3X(RolloutAlgorithm):
@@ -267,8 +265,18 @@ class TD3X(RolloutAlgorithm):
         self._prime_normalizer()
         if self.env is not None:
             self._preprocessing = None  # From here on, the policy is trained on what this env gives.
-        forecast_keys = vars(self.policy).get("forecast_keys", ())  # A policy of the user's own may have none.
-        update = Update(engine, Settings._make((*_update_settings(self), forecast_keys)), self._rng)
+        settings = Settings(
+            tau=self.tau,
+            policy_delay=self.policy_delay,
+            target_policy_noise=self.target_policy_noise,
+            target_noise_clip=self.target_noise_clip,
+            target_rule=self.target_rule,
+            prioritized_replay=self.prioritized_replay,
+            saturation_penalty=self.saturation_penalty,
+            bc_alpha=self._bc_alpha,
+            forecast_keys=vars(self.policy).get("forecast_keys", ()),  # A policy of the user's own may have none.
+        )
+        update = Update(engine, settings, self._rng)
         critic_losses, actor_losses = [], []
         with np.errstate(all="ignore"):  # Divergence gets one clear error below, and no warnings on the way.
             for _ in range(gradient_steps):

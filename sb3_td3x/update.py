@@ -26,7 +26,7 @@ class Batch(NamedTuple):
 
 
 class Settings(NamedTuple):
-    """All but the last two are the model's settings of the same names."""
+    """What the rule needs of the model's settings."""
 
     tau: float
     policy_delay: int
