@@ -10,8 +10,8 @@ tasks:
   Hopper-v4: {reference: 3305}
   Walker2d-v4: {reference: 4565}
   Ant-v4: {reference: 4185}
-  Humanoid-v4: {seeds: [0]}
-  BipedalWalker-v3: {seeds: [0]}
+  Humanoid-v4:
+  BipedalWalker-v3:
 
 variants:
   strong: {preset: strong}
