@@ -10,7 +10,7 @@ tasks:
   Hopper-v4: {reference: 3305}
   Walker2d-v4: {reference: 4565}
   Ant-v4: {reference: 4185}
-  Humanoid-v4:
+  Humanoid-v4: {seeds: [0, 1]}
   BipedalWalker-v3:
 
 variants:
