@@ -1,8 +1,10 @@
 import json
+import os
 import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 
 import numpy as np
 import pandas as pd
@@ -154,6 +156,12 @@ def test_interrupted_run_resumes_from_its_checkpoint(tmp_path):
     resumed, whole = trial.execute(run, tmp_path, 0, steps.append), trial.execute(run, tmp_path / "other", 0, id)
     assert steps == [240, 300]
     assert [point | {"seconds": 0} for point in resumed] == [point | {"seconds": 0} for point in whole]
+
+
+def test_local_workers_do_not_trim_memory(monkeypatch):
+    monkeypatch.delenv("MALLOC_TRIM_THRESHOLD_", raising=False)
+    with ExitStack() as stack:
+        assert runner._connect(stack, None, 1).submit(os.getenv, "MALLOC_TRIM_THRESHOLD_").result() is None
 
 
 def test_resumed_steps_count_as_progress_but_not_as_speed():

@@ -19,6 +19,8 @@ from sb3_td3x.experiments.study.trial import Point
 from sb3_td3x.files import replacing
 
 SAVE_SECONDS = 60.0
+# By default Dask has malloc hand large blocks straight back, so each large temporary array faults its pages in anew.
+UNTRIMMED = {"distributed.nanny.pre-spawn-environ.MALLOC_TRIM_THRESHOLD_": None}
 # By default Dask samples each worker every few milliseconds for its dashboard, on the cores that are training.
 UNWATCHED = {
     "distributed.worker.profile.enabled": False,
@@ -42,7 +44,7 @@ def _connect(stack: ExitStack, scheduler: str | None, workers: int) -> Client:
             return stack.enter_context(Client(scheduler))
         except (OSError, ValueError) as error:
             raise StudyError(f"--scheduler: {error}") from error
-    stack.enter_context(dask.config.set(UNWATCHED))
+    stack.enter_context(dask.config.set(UNTRIMMED | UNWATCHED))
     options: dict[str, Any] = {"threads_per_worker": 1, "memory_limit": 0, "silence_logs": logging.ERROR}
     options |= {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "scheduler_kwargs": {"dashboard": False}}
     return stack.enter_context(Client(stack.enter_context(LocalCluster(n_workers=workers, **options))))
