@@ -18,7 +18,7 @@ from sb3_td3x import TD3X, ResumeCallback, checkpoint, preset
 from tests import resumable
 from tests.support import ROOT, At, Ledger, assert_same_rows, exported, returns, same_weights, small, stored, vector
 
-DATA = ROOT / "tests" / "data"
+DATA = ROOT / "tests/data/format1/first"
 
 
 def pendulums(count=1, **options):
@@ -129,7 +129,7 @@ def test_only_the_filled_rows_are_written_and_as_arrays(tmp_path, her):
 
 @given(place=st.floats(0, 1, exclude_max=True))
 def test_truncated_file_is_called_so(tmp_path, place):
-    content = (DATA / "checkpoint-1.zip").read_bytes()
+    content = (DATA / "checkpoint.zip").read_bytes()
     (tmp_path / "run.zip").write_bytes(content[: int(place * len(content))])
     with pytest.raises(ValueError, match="truncated"):
         TD3X.load_checkpoint(tmp_path / "run.zip")
@@ -137,7 +137,7 @@ def test_truncated_file_is_called_so(tmp_path, place):
 
 @given(place=st.floats(0, 1, exclude_max=True), bit=st.integers(0, 7))
 def test_flipped_bit_is_called_corrupt_or_changes_nothing(tmp_path, place, bit):
-    content = bytearray((DATA / "checkpoint-1.zip").read_bytes())
+    content = bytearray((DATA / "checkpoint.zip").read_bytes())
     content[int(place * len(content))] ^= 1 << bit
     (tmp_path / "run.zip").write_bytes(content)
     try:
@@ -145,16 +145,16 @@ def test_flipped_bit_is_called_corrupt_or_changes_nothing(tmp_path, place, bit):
     except ValueError as error:
         assert "corrupt" in str(error)
     else:
-        original = TD3X.load_checkpoint(DATA / "checkpoint-1.zip")
+        original = TD3X.load_checkpoint(DATA / "checkpoint.zip")
         assert same_weights(model, original)
         np.testing.assert_array_equal(stored(model), stored(original))
 
 
 def test_other_files_are_told_apart(tmp_path, monkeypatch):
     with pytest.raises(ValueError, match=r"no checkpoint.*load\(\)"):
-        TD3X.load_checkpoint(DATA / "model-1.zip")
+        TD3X.load_checkpoint(DATA / "model.zip")
     with pytest.raises(ValueError, match="no checkpoint"):
-        TD3X.load_checkpoint(DATA / "buffer-1.pkl")
+        TD3X.load_checkpoint(DATA / "buffer.pkl")
     with monkeypatch.context() as patch:
         patch.setattr(checkpoint, "FORMAT", 2)
         small().save_checkpoint(tmp_path / "run")
@@ -164,10 +164,10 @@ def test_other_files_are_told_apart(tmp_path, monkeypatch):
 
 def test_files_of_format_1_open_whole():
     """``tests/data/README.md`` says how they were made."""
-    expected = np.load(DATA / "expected-1.npz")
-    resumed = TD3X.load_checkpoint(DATA / "checkpoint-1.zip", env=resumable.make_env())
-    loaded = TD3X.load(DATA / "model-1.zip")
-    loaded.load_replay_buffer(DATA / "buffer-1.pkl")
+    expected = np.load(DATA / "expected.npz")
+    resumed = TD3X.load_checkpoint(DATA / "checkpoint.zip", env=resumable.make_env())
+    loaded = TD3X.load(DATA / "model.zip")
+    loaded.load_replay_buffer(DATA / "buffer.pkl")
     np.testing.assert_array_equal(resumed.env.obs_rms.mean, expected["mean"])
     for model in (resumed, loaded):
         np.testing.assert_array_equal(model.policy.parameters_to_vector(), expected["weights"])
@@ -179,7 +179,7 @@ def test_files_of_format_1_open_whole():
 
 
 def test_options_of_format_1_open_whole(tmp_path):
-    model = TD3X.load_checkpoint(DATA / "options-1.zip")
+    model = TD3X.load_checkpoint(DATA / "options.zip")
     model.export(tmp_path / "policy.pt2")  # It needs both normalisers.
     assert exported(tmp_path / "policy.pt2")(np.float32([[0.6, -0.8, 1.5]])).item() == pytest.approx(0.37027, abs=1e-4)
     state = (model._reward_scale.value, model.replay_buffer.priorities.sum(), model._noise.item())
