@@ -1,10 +1,12 @@
-PYTHON ?= python3
+# The version in .python-version has a build of every test dependency. Without it, any supported Python will do.
+PYTHON ?= $(shell command -v python$$(cat .python-version) || echo python3)
+NEWEST_PYTHON ?= python3.15
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 SB3_VERSION := $(shell sed -n 's/^stable-baselines3==//p' constraints.txt)
 SB3_SOURCE := .conformance/stable_baselines3-$(SB3_VERSION)
 
-.PHONY: demo test lint docs conformance bench
+.PHONY: demo test lint docs conformance wheel-check bench
 
 demo: .venv/.installed
 	$(BIN)/python -m sb3_td3x demo
@@ -24,6 +26,14 @@ conformance: .venv/.installed-dev $(SB3_SOURCE)
 	cd $(SB3_SOURCE) && OMP_NUM_THREADS=1 PYTHONPATH="$(CURDIR)/tests/conformance" "$(CURDIR)/$(BIN)/python" \
 		-m pytest --quiet --numprocesses 2 -p rebind -rx $$(grep -l TD3 tests/test_*.py)
 
+wheel-check: .venv/.installed-dev
+	rm -rf build/wheel
+	$(BIN)/python -m build --quiet --no-isolation --outdir build/wheel
+	$(NEWEST_PYTHON) -m venv build/wheel/venv
+	build/wheel/venv/bin/pip install --quiet --constraint constraints.txt "$$(echo build/wheel/*.whl)[onnx]"
+	cd build/wheel && venv/bin/python ../../tests/installed.py
+	rm -rf build/wheel
+
 bench: .venv/.installed-bench
 	$(BIN)/python -m sb3_td3x bench
 
@@ -35,6 +45,14 @@ SETUP := pyproject.toml constraints.txt sb3_td3x/zoo/startup.py
 .venv/.installed: $(SETUP) | $(BIN)/python
 	$(INSTALL) --editable .
 	touch $@
+
+# Box2D is built from source. It needs swig but does not ask for it, and so cannot be built in isolation.
+.venv/.installed-box2d: constraints.txt | $(BIN)/python
+	$(INSTALL) setuptools swig
+	PATH="$(CURDIR)/$(BIN):$$PATH" $(INSTALL) --no-build-isolation box2d-py
+	touch $@
+
+.venv/.installed-dev: .venv/.installed-box2d
 
 .venv/.installed-%: $(SETUP) | $(BIN)/python
 	$(INSTALL) --editable '.[$*]'

@@ -86,7 +86,7 @@ def written_schedules(settings: dict[str, Any]) -> dict[str, LinearSchedule]:
         if isinstance(ends := settings.get(name), dict):
             try:
                 schedules[name] = LinearSchedule(**{"end_fraction": 1.0} | {key: float(ends[key]) for key in ends})
-            except (TypeError, ValueError):
+            except TypeError, ValueError:
                 raise ValueError(f"{name} needs numbers for start and end, and takes only end_fraction too") from None
             if not schedules[name].end_fraction > 0:
                 raise ValueError(f"{name} needs an end_fraction above 0")

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
+import pytest
 import torch
 from gymnasium import spaces
 from hypothesis import strategies as st
@@ -161,7 +162,7 @@ def exported(path):
     if path.suffix == ".pt2":
         module = torch.export.load(path).module()
         return lambda observations: module(each(torch.from_numpy, observations)).numpy()
-    import onnxruntime
+    onnxruntime = pytest.importorskip("onnxruntime")
 
     session = onnxruntime.InferenceSession(path)
     return lambda seen: session.run(None, seen if isinstance(seen, dict) else {"observation": seen})[0]

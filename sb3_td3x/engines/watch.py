@@ -64,7 +64,7 @@ class Watch:
         self._seen_objects, self._seen_facts = self._objects(), self._facts()
 
     def _objects(self) -> list[Any]:
-        return [*chain.from_iterable(self._filled), *map(dict.get, self._owners, self._keys)]
+        return [*chain.from_iterable(self._filled), *map(dict.get, self._owners, self._keys, strict=False)]
 
     def _facts(self) -> list[Any]:
         return [
@@ -79,7 +79,7 @@ class Watch:
         objects = self._objects()
         return (
             len(objects) == len(self._seen_objects)
-            and all(map(is_, objects, self._seen_objects))
+            and all(map(is_, objects, self._seen_objects, strict=False))
             and not any(self._empty)
             and self._facts() == self._seen_facts
         )

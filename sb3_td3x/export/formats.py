@@ -51,8 +51,8 @@ def _quiet_exporter() -> Iterator[None]:
 
 
 def onnx(module: nn.Module, example: Any) -> tuple[bytes, Function]:
-    runtime, _, passes = (
-        extras.require(name, "onnx") for name in ("onnxruntime", "onnxscript", "onnx_ir.passes.common")
+    reference, _, passes = (
+        extras.require(name, "onnx") for name in ("onnx.reference", "onnxscript", "onnx_ir.passes.common")
     )
     inputs, output = ["observation" if key is None else str(key) for key in parts(example)], "action"
     while output in inputs:
@@ -64,7 +64,7 @@ def onnx(module: nn.Module, example: Any) -> tuple[bytes, Function]:
     for item in (graph, *graph.all_nodes()):
         item.metadata_props.clear()  # Notes for debugging the exporter, with more of those paths.
     contents = program.model_proto.SerializeToString()
-    session = runtime.InferenceSession(contents, providers=["CPUExecutionProvider"])
+    session = reference.ReferenceEvaluator(contents)
     return contents, lambda batch: session.run(None, dict(zip(inputs, parts(batch).values(), strict=True)))[0]
 
 

@@ -1,7 +1,8 @@
 """Registers TD3X with rl-zoo3 as soon as that is imported. Every Python start-up runs this, so it imports nothing.
 
 rl-zoo3 has no plugin mechanism, and fixes its ``--algo`` choices before it imports ``--gym-packages``. The wheel
-installs this file as ``_sb3_td3x_startup``, beside a ``.pth`` file that imports it.
+installs this file as ``_sb3_td3x_startup``, beside the files that call ``install``: a ``.start`` file for Python 3.15
+(PEP 829), and a ``.pth`` file for 3.14.
 """
 
 import os
@@ -20,7 +21,7 @@ class AfterImport:
     def __init__(self) -> None:
         self.steps = {"rl_zoo3": "register_algorithm", "rl_zoo3.exp_manager": "register_training"}
 
-    def find_spec(self, name: str, path: "Any" = None, target: "Any" = None) -> "Any":
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
         if name not in self.steps or os.environ.get(SWITCH, "0") not in ("", "0"):
             return None
         others = [finder for finder in sys.meta_path[sys.meta_path.index(self) + 1 :] if hasattr(finder, "find_spec")]
@@ -28,7 +29,7 @@ class AfterImport:
         if spec is not None and spec.loader is not None:
             execute = spec.loader.exec_module
 
-            def execute_and_register(module: "Any") -> None:
+            def execute_and_register(module: Any) -> None:
                 execute(module)
                 self.register(module.__name__)
 
@@ -47,4 +48,7 @@ class AfterImport:
             print(f"sb3-td3x could not register with rl-zoo3: {error!r}. {SWITCH}=1 silences this.", file=sys.stderr)
 
 
-sys.meta_path.insert(0, AfterImport())
+def install() -> None:
+    """Add the finder, once: a virtual environment of Python 3.14 runs each ``.pth`` file twice."""
+    if not any(isinstance(finder, AfterImport) for finder in sys.meta_path):
+        sys.meta_path.insert(0, AfterImport())

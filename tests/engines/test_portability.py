@@ -79,7 +79,7 @@ def test_two_models_train_in_two_threads():
     expected = [small(**WIDE, seed=seed).learn(120) for seed in (1, 2)]
     with ThreadPoolExecutor(2, initializer=torch.set_num_threads, initargs=(2,)) as pool:
         found = list(pool.map(lambda model: model.learn(120), [small(**WIDE, seed=seed) for seed in (1, 2)]))
-    assert all(map(same_weights, found, expected))
+    assert all(map(same_weights, found, expected, strict=False))
 
 
 def test_one_model_predicts_for_many_threads():

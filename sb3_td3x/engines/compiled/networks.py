@@ -73,7 +73,7 @@ class _Network:
 
     def show_gradients(self) -> None:
         """Let ``parameter.grad`` be the gradient of the last step, as it is after torch's."""
-        if not (self.shown and all(map(is_, map(_gradient, self.parameters), self.shown))):
+        if not (self.shown and all(map(is_, map(_gradient, self.parameters), self.shown, strict=False))):
             self.shown = [torch.from_numpy(gradient) for gradient in self.gradients]
             for parameter, gradient in zip(self.parameters, self.shown, strict=True):
                 parameter.grad = gradient
