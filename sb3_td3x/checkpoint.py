@@ -20,7 +20,7 @@ import numpy as np
 import torch
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 
-from sb3_td3x.files import check_format, replacing, to_read
+from sb3_td3x.persistence.files import check_format, replacing, to_read
 from sb3_td3x.replay.buffer import lengthened
 from sb3_td3x.rollout.wrappers import normalizers
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from sb3_td3x.files import check_format
+from sb3_td3x.persistence.files import check_format
 from sb3_td3x.replay.transfer import SB3_CLASSES
 
 FORMAT = 1  # Of the attributes in a saved model. SB3's own zips have none.

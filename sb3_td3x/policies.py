@@ -20,7 +20,7 @@ from stable_baselines3.common.torch_layers import (
 from stable_baselines3.common.type_aliases import PyTorchObs, Schedule
 from torch import Tensor, nn
 
-from sb3_td3x.normalization import NormalizedExtractor, Normalizer, vector_shapes
+from sb3_td3x.observations.normalizer import NormalizedExtractor, Normalizer, vector_shapes
 
 
 def action_extent(space: spaces.Box) -> tuple[np.ndarray, ...]:

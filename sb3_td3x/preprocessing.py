@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from stable_baselines3.common.vec_env import VecNormalize, VecTransposeImage
 
-from sb3_td3x.observations import from_parts, parts
+from sb3_td3x.observations.parts import from_parts, parts
 from sb3_td3x.rollout.wrappers import TRANSPARENT, layers
 
 

@@ -13,10 +13,10 @@ from stable_baselines3.common.noise import NormalActionNoise, OrnsteinUhlenbeckA
 from stable_baselines3.common.type_aliases import TrainFreq, TrainFrequencyUnit
 from stable_baselines3.common.utils import LinearSchedule
 
-from sb3_td3x.binding import ENGINES
-from sb3_td3x.losses import PRIORITIZED_LOSSES
+from sb3_td3x.algorithm.losses import PRIORITIZED_LOSSES
+from sb3_td3x.algorithm.update import TARGET_RULES
+from sb3_td3x.engines.selection import ENGINES
 from sb3_td3x.policies import TD3XPolicy
-from sb3_td3x.update import TARGET_RULES
 
 LEAST_COUNTS = {
     "buffer_size": 1,

@@ -22,18 +22,19 @@ from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback, Schedul
 from stable_baselines3.common.utils import configure_logger, update_learning_rate
 from stable_baselines3.common.vec_env import VecEnv
 
-from sb3_td3x import checkpoint, loading, metrics, preprocessing
-from sb3_td3x.binding import PredictionBinding, TrainingBinding
+from sb3_td3x import checkpoint, loading, preprocessing
+from sb3_td3x.algorithm import metrics
+from sb3_td3x.algorithm.update import Report, Settings, Update
+from sb3_td3x.engines.selection import PredictionBinding, TrainingBinding
 from sb3_td3x.export import writer
-from sb3_td3x.files import replacing, to_read
 from sb3_td3x.normalization import RewardScale
 from sb3_td3x.offline import datasets, loop, transitions
+from sb3_td3x.persistence.files import replacing, to_read
 from sb3_td3x.policies import Actor, CnnPolicy, Critics, MlpPolicy, MultiInputPolicy, TD3XPolicy
 from sb3_td3x.replay import access
 from sb3_td3x.rollout.algorithm import RolloutAlgorithm
 from sb3_td3x.rollout.wrappers import copy_env, replay_normalizer
 from sb3_td3x.settings import check_settings, own_copy, scheduled
-from sb3_td3x.update import Report, Settings, Update
 
 PathOrFile = str | pathlib.Path | io.BufferedIOBase
 FIXED_RULE = "target_rule cannot be changed to or from 'double_q', which has a second actor."

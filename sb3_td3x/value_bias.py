@@ -12,7 +12,7 @@ from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.type_aliases import GymEnv
 from stable_baselines3.common.vec_env import VecEnv, sync_envs_normalization, unwrap_vec_normalize
 
-from sb3_td3x.observations import each
+from sb3_td3x.observations.parts import each
 from sb3_td3x.settings import whole_number
 
 TAIL = 1e-3  # Rewards are summed until the discount has fallen to this.

@@ -17,7 +17,7 @@ from stable_baselines3.common.type_aliases import DictReplayBufferSamples, Repla
 from stable_baselines3.common.vec_env import DummyVecEnv
 
 from sb3_td3x import TD3X
-from sb3_td3x.observations import each, parts
+from sb3_td3x.observations.parts import each, parts
 
 ROOT = Path(__file__).parent.parent
 NETWORKS = ("actor", "critic", "actor_target", "critic_target")

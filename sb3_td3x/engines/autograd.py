@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from sb3_td3x.engines import Observations
-from sb3_td3x.observations import each
+from sb3_td3x.observations.parts import each
 
 
 def _can_fuse(optimizer: torch.optim.Optimizer) -> bool:

@@ -8,7 +8,7 @@ from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_td3x import TD3X
 from sb3_td3x.export import writer
-from sb3_td3x.files import to_read
+from sb3_td3x.persistence.files import to_read
 from sb3_td3x.preprocessing import Preprocessing, describe, present
 
 NO_STATISTICS = "none"

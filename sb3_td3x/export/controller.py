@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from sb3_td3x.observations import from_parts, parts
+from sb3_td3x.observations.parts import from_parts, parts
 from sb3_td3x.policies import action_extent
 from sb3_td3x.preprocessing import Preprocessing, Scaling
 

@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from sb3_td3x import extras
-from sb3_td3x.observations import each, parts
+from sb3_td3x.observations.parts import each, parts
 
 Function = Callable[[Any], np.ndarray]
 

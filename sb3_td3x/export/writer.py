@@ -12,8 +12,8 @@ from gymnasium import spaces
 
 from sb3_td3x.export.controller import Controller
 from sb3_td3x.export.formats import FORMATS, Function
-from sb3_td3x.files import replacing
-from sb3_td3x.observations import each, from_parts, parts, space_parts
+from sb3_td3x.observations.parts import each, from_parts, parts, space_parts
+from sb3_td3x.persistence.files import replacing
 from sb3_td3x.preprocessing import Preprocessing
 
 PROBES = 64

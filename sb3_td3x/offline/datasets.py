@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from sb3_td3x import extras
-from sb3_td3x.observations import each
+from sb3_td3x.observations.parts import each
 from sb3_td3x.offline.transitions import Log, require_room
 
 

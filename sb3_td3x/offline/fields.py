@@ -8,7 +8,7 @@ import numpy as np
 from gymnasium import spaces
 from stable_baselines3.common.preprocessing import is_image_space
 
-from sb3_td3x.observations import fits_float32
+from sb3_td3x.observations.parts import fits_float32
 
 
 def numbers(name: str, values: Any) -> np.ndarray:

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from stable_baselines3.common.vec_env import VecNormalize
 
-from sb3_td3x.observations import chunks, each, parts
+from sb3_td3x.observations.parts import chunks, each, parts
 from sb3_td3x.offline.fields import Reader, numbers
 from sb3_td3x.preprocessing import require_unscaled
 from sb3_td3x.replay import access

@@ -12,12 +12,12 @@ from stable_baselines3 import HerReplayBuffer
 from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.preprocessing import get_action_dim, get_obs_shape
 
-from sb3_td3x import losses
+from sb3_td3x.algorithm import losses
 from sb3_td3x.engines import Array, Engine
-from sb3_td3x.observations import each, parts
+from sb3_td3x.observations.parts import each, parts
 from sb3_td3x.replay import transfer
+from sb3_td3x.replay.batch import Batch
 from sb3_td3x.replay.buffer import DEFAULT_CLASSES, Buffer, flat, stored_dtypes
-from sb3_td3x.update import Batch
 
 _DEFAULT_CLASSES = frozenset(DEFAULT_CLASSES.values())
 _STOCK_CLASSES = frozenset((*transfer.TRANSFERABLE, HerReplayBuffer))  # They sample only what was added.

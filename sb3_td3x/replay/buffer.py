@@ -9,9 +9,9 @@ from gymnasium import spaces
 from stable_baselines3.common.buffers import BaseBuffer, DictReplayBuffer, NStepReplayBuffer, ReplayBuffer
 from stable_baselines3.common.type_aliases import DictReplayBufferSamples, ReplayBufferSamples
 
-from sb3_td3x.files import check_format
-from sb3_td3x.observations import each, from_parts, parts, space_parts
-from sb3_td3x.update import Batch
+from sb3_td3x.observations.parts import each, from_parts, parts, space_parts
+from sb3_td3x.persistence.files import check_format
+from sb3_td3x.replay.batch import Batch
 
 FORMAT = 1  # Of a pickled buffer. Pickles also name the classes below, which must therefore stay in this module.
 ARRAYS = ("observations", "next_observations", "actions", "rewards", "dones", "timeouts", "continues", "priorities")

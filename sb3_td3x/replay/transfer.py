@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from stable_baselines3.common.buffers import DictReplayBuffer, NStepReplayBuffer, ReplayBuffer
 
-from sb3_td3x.observations import each, parts
+from sb3_td3x.observations.parts import each, parts
 from sb3_td3x.replay.buffer import ARRAYS, DEFAULT_CLASSES, Buffer, same_rows
 
 SB3_CLASSES = (ReplayBuffer, DictReplayBuffer, NStepReplayBuffer)

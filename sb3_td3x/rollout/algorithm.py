@@ -15,7 +15,7 @@ from stable_baselines3.common.utils import configure_logger, should_collect_more
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize, unwrap_vec_normalize
 
 from sb3_td3x import exploration
-from sb3_td3x.normalization import Normalizer
+from sb3_td3x.observations.normalizer import Normalizer
 from sb3_td3x.replay import access
 from sb3_td3x.replay.buffer import Buffer
 from sb3_td3x.rollout.bookmark import Bookmark, Journal, Tripwire

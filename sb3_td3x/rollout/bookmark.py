@@ -16,7 +16,7 @@ from gymnasium.wrappers import TimeLimit
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv
 
-from sb3_td3x.observations import each, parts
+from sb3_td3x.observations.parts import each, parts
 from sb3_td3x.rollout.wrappers import EPISODE_STATE, gym_layers, layers
 
 LONGEST_REPLAY = 10_000  # Steps of one episode. Older actions are forgotten, so that memory stays flat.

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize, unwrap_vec_normalize
 
-from sb3_td3x.observations import LARGEST, each, fits_float32, parts
+from sb3_td3x.observations.parts import LARGEST, each, fits_float32, parts
 from sb3_td3x.rollout.wrappers import Tap, layers, replay_normalizer
 
 FEW = 64  # Up to this many values, Python checks them sooner than NumPy starts up.

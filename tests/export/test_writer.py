@@ -11,7 +11,7 @@ from stable_baselines3.td3.policies import TD3Policy
 from torch import nn
 
 from sb3_td3x import TD3X
-from sb3_td3x.observations import each
+from sb3_td3x.observations.parts import each
 from tests.support import ROOT, Ledger, Spaces, exported, same_weights, small, vector
 
 IMAGE = spaces.Box(0, 255, (36, 40, 3), np.uint8)

@@ -14,7 +14,7 @@ from stable_baselines3.common.buffers import NStepReplayBuffer, ReplayBuffer
 from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize
 
 from sb3_td3x import TD3X
-from sb3_td3x.observations import each
+from sb3_td3x.observations.parts import each
 from tests.support import Ledger, Spaces, as_log, assert_same_rows, logged, returns, small, stored, vector
 
 NORMALIZED = {"policy_kwargs": {"normalize_observations": True}}

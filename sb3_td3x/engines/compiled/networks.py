@@ -15,7 +15,7 @@ from sb3_td3x.engines.compiled.kernels.records import Pass
 from sb3_td3x.engines.compiled.kernels.vectors import LANES
 from sb3_td3x.engines.compiled.support import Mlps, Trainable
 from sb3_td3x.engines.compiled.workspace import Workspace, addresses, count_rows, padded
-from sb3_td3x.observations import each
+from sb3_td3x.observations.parts import each
 
 PREDICT_ROWS = 1024  # Larger batches are cut up, so scratch memory is bounded.
 _gradient = attrgetter("grad")

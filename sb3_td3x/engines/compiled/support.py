@@ -8,7 +8,7 @@ from stable_baselines3.common.torch_layers import CombinedExtractor, FlattenExtr
 from torch import Tensor, nn
 
 from sb3_td3x.engines.watch import GLOBAL_HOOKS, MODULE_HOOKS, OPTIMIZER_HOOKS, TENSOR_HOOKS
-from sb3_td3x.normalization import NormalizedExtractor, Normalizer, is_vector
+from sb3_td3x.observations.normalizer import NormalizedExtractor, Normalizer, is_vector
 
 Shapes = dict[str | None, tuple[int, ...]]  # An observation's parts in feature order. A lone array has the key None.
 

@@ -22,7 +22,7 @@ from sb3_td3x.engines.compiled.kernels.records import (
 )
 from sb3_td3x.engines.compiled.kernels.team import MOST_THREADS, team
 from sb3_td3x.engines.compiled.support import Mlps
-from sb3_td3x.normalization import LIMIT
+from sb3_td3x.observations.normalizer import LIMIT
 
 ACTIVATIONS: dict[type[nn.Module] | None, int] = {None: LINEAR, nn.ReLU: RELU, nn.Tanh: TANH, nn.ELU: ELU}
 # Below either of these for each thread, moving the data between cores costs more than another core saves.

@@ -10,7 +10,7 @@ import psutil
 from sb3_td3x.experiments.bench import report, sections
 from sb3_td3x.experiments.bench.arena import Arena
 from sb3_td3x.extras import MissingExtraError
-from sb3_td3x.files import replacing
+from sb3_td3x.persistence.files import replacing
 
 WITH_SBX = ("early", "late", "tiny", "dense", "predict")
 SECTIONS = (

@@ -16,7 +16,7 @@ from tqdm import tqdm
 from sb3_td3x.experiments.study import plan, report, trial
 from sb3_td3x.experiments.study.plan import Run, StudyError
 from sb3_td3x.experiments.study.trial import Point
-from sb3_td3x.files import replacing
+from sb3_td3x.persistence.files import replacing
 
 SAVE_SECONDS = 60.0
 # By default Dask has malloc hand large blocks straight back, so each large temporary array faults its pages in anew.

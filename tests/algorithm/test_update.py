@@ -7,7 +7,8 @@ from hypothesis import strategies as st
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from torch import nn
 
-from sb3_td3x.update import Batch, Settings, Update
+from sb3_td3x.algorithm.update import Settings, Update
+from sb3_td3x.replay.batch import Batch
 from tests.support import (
     NETWORKS,
     Draws,

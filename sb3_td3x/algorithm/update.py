@@ -9,20 +9,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sb3_td3x import losses
+from sb3_td3x.algorithm import losses
 from sb3_td3x.engines import Array, Engine, Observations
-
-
-class Batch(NamedTuple):
-    """Replayed transitions. Actions are scaled to [-1, 1]; the last four fields have shape (batch,)."""
-
-    observations: Observations
-    actions: Array
-    next_observations: Observations
-    rewards: Array  # Summed over n steps, with n-step returns.
-    terminated: Array  # 1 where the episode truly ended. A time limit is no termination.
-    discounts: Array  # gamma ** n, or one number for all rows.
-    indices: np.ndarray | None = None  # Where the default buffer holds them.
+from sb3_td3x.replay.batch import Batch
 
 
 class Settings(NamedTuple):

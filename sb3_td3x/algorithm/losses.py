@@ -4,7 +4,7 @@ import math
 from types import ModuleType
 
 from sb3_td3x.engines import Array, Observations
-from sb3_td3x.observations import parts
+from sb3_td3x.observations.parts import parts
 
 PRIORITY_EXPONENT = 0.4
 LARGEST_PRIORITY = 100.0  # An error of 100,000. It bounds the work of sampling.

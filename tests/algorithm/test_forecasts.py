@@ -10,7 +10,7 @@ from stable_baselines3.common.logger import Logger
 from torch.nn import functional
 
 from sb3_td3x import TD3X, losses
-from sb3_td3x.observations import parts
+from sb3_td3x.observations.parts import parts
 from tests.support import Ledger, Spaces, feed, observation_spaces, same_weights, small
 
 FORECASTS = {"critic_forecasts": True}

@@ -4,8 +4,8 @@ import math
 
 from stable_baselines3.common.logger import Logger
 
+from sb3_td3x.algorithm.update import Report
 from sb3_td3x.engines import Array
-from sb3_td3x.update import Report
 
 SATURATED = 0.99  # Beyond this, tanh passes on less than 2% of the gradient.
 

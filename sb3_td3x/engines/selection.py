@@ -19,7 +19,7 @@ from sb3_td3x.engines.compiled.support import (
     require_untouched,
 )
 from sb3_td3x.engines.watch import Watch
-from sb3_td3x.observations import from_parts, parts
+from sb3_td3x.observations.parts import from_parts, parts
 from sb3_td3x.policies import Actor, CnnPolicy, Critics, MlpPolicy, MultiInputPolicy
 
 ENGINES = ("auto", "compiled", "autograd")

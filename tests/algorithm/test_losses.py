@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.nn import functional
 
-from sb3_td3x import losses
-from sb3_td3x.update import squared_error
+from sb3_td3x.algorithm import losses
+from sb3_td3x.algorithm.update import squared_error
 
 errors = st.builds(
     lambda seed, critics, size, scale: np.random.default_rng(seed).normal(0, scale, (critics, size)),

@@ -1,0 +1,1 @@
+"""Learning from replayed transitions: the rule, and the learner that applies it."""

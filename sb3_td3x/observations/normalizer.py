@@ -1,0 +1,89 @@
+"""Running normalisation. That of observations is part of the policy, so it is saved and exported with the weights."""
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from stable_baselines3.common.preprocessing import is_image_space
+from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
+from torch import Tensor, nn
+
+from sb3_td3x.observations.parts import chunks, from_parts, parts, space_parts
+
+LIMIT = 10.0  # In standard deviations. It bounds the input from a value that has hardly varied before.
+# A spread below these is rounding, and is not magnified: a share of the mean, and an absolute size.
+LEAST_RELATIVE_SPREAD, LEAST_SPREAD = 1e-6, 1e-12
+
+
+def is_vector(space: spaces.Space) -> bool:
+    """Whether SB3 hands a network this space's values as they are, and not as pixels or one-hot codes."""
+    return isinstance(space, spaces.Box | spaces.MultiBinary) and not is_image_space(space)
+
+
+def vector_shapes(space: spaces.Space) -> dict[str | None, Any]:
+    """The shapes of the parts of an observation that can be normalised."""
+    return {key: part.shape for key, part in space_parts(space).items() if is_vector(part)}
+
+
+class Normalizer(nn.Module):
+    """``clip((x - mean) * scale, -LIMIT, LIMIT)`` on the vector parts of observations.
+
+    The statistics lie flat, with the parts end to end. They change in ``update`` alone, whatever the training mode.
+    A value that has never varied has the scale 0, since the networks have learnt nothing about it.
+    """
+
+    mean: Tensor
+    scale: Tensor
+    sums: Tensor  # In float64: the first x, and with d = x - first, the sums of 1, d and d ** 2.
+
+    def __init__(self, observation_space: spaces.Space) -> None:
+        super().__init__()
+        self.shapes = vector_shapes(observation_space)
+        self.slices, size = {}, 0
+        for key, shape in self.shapes.items():
+            self.slices[key] = slice(size, size := size + math.prod(shape))
+        self.register_buffer("mean", torch.zeros(size))
+        self.register_buffer("scale", torch.ones(size))
+        self.register_buffer("sums", torch.zeros(4, size, dtype=torch.float64))
+
+    def forward(self, observations: Any) -> Any:
+        result = dict(parts(observations))
+        for key, place in self.slices.items():
+            mean, scale = (values[place].view(self.shapes[key]) for values in (self.mean, self.scale))
+            result[key] = ((result[key] - mean) * scale).clamp(-LIMIT, LIMIT)
+        return from_parts(result)
+
+    def is_blank(self) -> bool:
+        return not self.sums.numpy(force=True)[1, 0]
+
+    def update(self, observations: Any) -> None:
+        """Count a batch of NumPy observations in."""
+        sums = self.sums.numpy(force=True).astype(np.float64)
+        for key, place in self.slices.items():
+            first, counts, totals, squares = sums[:, place]
+            for values in chunks(parts(observations)[key].reshape(-1, len(counts))):
+                if not counts[0]:
+                    first[:] = values[0]
+                values -= first
+                counts += len(values)
+                totals += np.add.reduce(values)
+                squares += np.add.reduce(values * values)
+        shift, mean_square = sums[2:] / sums[1]
+        mean = sums[0] + shift
+        least = LEAST_RELATIVE_SPREAD * abs(mean) + LEAST_SPREAD
+        scale = (mean_square > 0) / np.sqrt(np.maximum(mean_square - shift * shift, least * least))
+        for buffer, values in ((self.sums, sums), (self.mean, mean), (self.scale, scale)):
+            buffer.copy_(torch.from_numpy(values))
+
+
+class NormalizedExtractor(BaseFeaturesExtractor):
+    """A features extractor behind a normaliser. All of a policy's networks share the one normaliser."""
+
+    def __init__(self, normalizer: Normalizer, extractor: BaseFeaturesExtractor) -> None:
+        super().__init__(extractor._observation_space, extractor.features_dim)
+        self.normalizer, self.extractor = normalizer, extractor
+
+    def forward(self, observations: Any) -> Tensor:
+        return self.extractor(self.normalizer(observations))
