@@ -1,13 +1,15 @@
 """The general engine: any module, optimiser and device, trained through torch's autograd."""
 
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from sb3_td3x.engines import Observations
+from sb3_td3x.engines.ownership import no_sharing
+from sb3_td3x.engines.watch import GLOBAL_HOOKS, OPTIMIZER_HOOKS
 from sb3_td3x.observations.parts import each
 
 
@@ -24,6 +26,12 @@ def _can_fuse(optimizer: torch.optim.Optimizer) -> bool:
     return is_default and all(item.is_cpu and item.dtype == torch.float32 and item.is_contiguous() for item in tensors)
 
 
+def _is_torchs_own(optimizer: torch.optim.Optimizer) -> bool:
+    """Whether a step runs none of the user's code."""
+    has_hooks = any(GLOBAL_HOOKS) or any(getattr(optimizer, name, None) for name in OPTIMIZER_HOOKS)
+    return type(optimizer).__module__.startswith("torch.optim.") and "step" not in vars(optimizer) and not has_hooks
+
+
 class _Network:
     def __init__(self, module: Any, target: Any, moved_elsewhere: frozenset[Tensor] = frozenset()) -> None:
         self.module, self.target = module, target
@@ -31,6 +39,7 @@ class _Network:
         self.pairs = [(source, twin) for source, twin in pairs if twin not in moved_elsewhere]
         self.has_buffers = any(True for _ in module.buffers())
         self.fused_groups = module.optimizer.param_groups if _can_fuse(module.optimizer) else []
+        self.guard = no_sharing if _is_torchs_own(module.optimizer) else nullcontext()
         self.output = torch.empty(0)
         self.side_output = torch.empty(0)  # The actor's sums, or the critics' forecasts.
 
@@ -42,18 +51,20 @@ class _Network:
         try:  # The setting is not left on: it would be saved, and outlast the edits that make it unsafe.
             for group in self.fused_groups:
                 group["fused"] = True
-            self.module.optimizer.step()
+            with self.guard:
+                self.module.optimizer.step()
         finally:
             for group in self.fused_groups:
                 group["fused"] = None
 
     @torch.no_grad()
     def move_target(self, tau: float) -> None:
-        for source, twin in self.pairs:
-            twin.lerp_(source, tau)
-        if self.has_buffers:  # Statistics such as BatchNorm's are averages already.
-            for source, twin in zip(self.module.buffers(), self.target.buffers(), strict=True):
-                twin.copy_(source)
+        with no_sharing:
+            for source, twin in self.pairs:
+                twin.lerp_(source, tau)
+            if self.has_buffers:  # Statistics such as BatchNorm's are averages already.
+                for source, twin in zip(self.module.buffers(), self.target.buffers(), strict=True):
+                    twin.copy_(source)
 
 
 class AutogradActor(_Network):

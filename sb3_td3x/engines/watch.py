@@ -42,7 +42,7 @@ class Watch:
         states = [state for optimizer in optimizers for state in optimizer.state.values()]
         self._weights = [item for part in parts for item in (*part.parameters(False), *part.buffers(False))]
         self._trained = [parameter for group in groups for parameter in group["params"]]
-        self._tensors = self._weights + [item for state in states for item in state.values() if torch.is_tensor(item)]
+        self.tensors = self._weights + [item for state in states for item in state.values() if torch.is_tensor(item)]
         self._namespaces = [vars(item) for item in (*parts, *optimizers)]  # They grow when a method is replaced.
 
         entries = [(vars(part), name) for part in parts for name in attributes if name in vars(part)]
@@ -68,9 +68,9 @@ class Watch:
 
     def _facts(self) -> list[Any]:
         return [
-            *map(Tensor.data_ptr, self._tensors),
+            *map(Tensor.data_ptr, self.tensors),
             *map(Tensor.is_contiguous, self._weights),
-            *map(Tensor.numel, self._weights),
+            *map(Tensor.numel, self.tensors),
             *map(_training_flags, self._trained),
             *map(len, self._namespaces),
         ]

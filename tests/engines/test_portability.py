@@ -114,3 +114,18 @@ def test_forked_child_carries_on_training():
     assert receiver.poll(60)
     assert receiver.recv() == carry_on()
     assert weights(model.policy).isfinite().all()
+
+
+def test_pools_worker_trains_while_the_interpreter_shuts_down():
+    code = f"""
+import threading, time, torch
+from concurrent.futures import ThreadPoolExecutor
+from tests.support import small
+def work():
+    while not threading._SHUTTING_DOWN:
+        time.sleep(0.01)
+    torch.set_num_threads(2)
+    print(small(**{WIDE}).learn(30).engine_name)
+ThreadPoolExecutor().submit(work).add_done_callback(lambda future: future.result())
+"""
+    assert python("-c", code).stdout.strip() == "compiled"

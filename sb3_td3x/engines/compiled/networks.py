@@ -3,11 +3,12 @@
 import threading
 from collections.abc import Sequence
 from operator import attrgetter, is_, itemgetter
-from typing import Any
+from typing import Any, override
 
 import numpy as np
 import torch
 from torch import nn
+from torch.autograd.graph import increment_version
 
 from sb3_td3x.engines import Observations
 from sb3_td3x.engines.compiled import workspace
@@ -15,6 +16,7 @@ from sb3_td3x.engines.compiled.kernels.records import Pass
 from sb3_td3x.engines.compiled.kernels.vectors import LANES
 from sb3_td3x.engines.compiled.support import Mlps, Trainable
 from sb3_td3x.engines.compiled.workspace import Workspace, addresses, count_rows, padded
+from sb3_td3x.engines.ownership import no_sharing
 from sb3_td3x.observations.parts import each
 
 PREDICT_ROWS = 1024  # Larger batches are cut up, so scratch memory is bounded.
@@ -67,9 +69,14 @@ class _Network:
         for parameter in self.parameters:
             if not trainable.optimizer.state.get(parameter):  # Torch's Adam would make the same at its first step.
                 averages = {name: torch.from_numpy(_zeros_like(parameter)) for name in ("exp_avg", "exp_avg_sq")}
-                trainable.optimizer.state[parameter] = {"step": torch.zeros((), dtype=torch.float32), **averages}
+                trainable.optimizer.state[parameter] = {"step": torch.from_numpy(np.zeros((), np.float32)), **averages}
         self.space = TrainingSpace(trainable, self.gradients, capacity=1)
         self.shown: list[torch.Tensor] = []
+        self.states = [item for state in trainable.optimizer.state.values() for item in state.values()]
+        self.targets = trainable.targets.parameters()
+
+    def _follow(self) -> None:
+        self.space.follow()
 
     def show_gradients(self) -> None:
         """Let ``parameter.grad`` be the gradient of the last step, as it is after torch's."""
@@ -88,11 +95,17 @@ class _Network:
         decays = (0, group["weight_decay"]) if group["decoupled_weight_decay"] else (group["weight_decay"], 0)
         space.adam_settings[:] = (group["lr"], *group["betas"], group["eps"], *decays)
         space.run(Pass.BACKWARD)
-        space.run(Pass.STEP)
+        with no_sharing:
+            self._follow()
+            space.run(Pass.STEP)
+        increment_version(self.parameters + self.states)
 
     def move_target(self, tau: float) -> None:
         self.space.task["tau"] = tau
-        self.space.run(Pass.MOVE_TARGET)
+        with no_sharing:
+            self._follow()
+            self.space.run(Pass.MOVE_TARGET)
+        increment_version(self.targets)
 
 
 class CompiledActor(_Network):
@@ -117,6 +130,11 @@ class CompiledCritics(_Network):
         super().__init__(trainable)
         # Threads share one critic by rows, but all critics by networks. Separate memory stays in each core's cache.
         self.singles: dict[int, GradientSpace] = {}
+
+    @override
+    def _follow(self) -> None:
+        for space in (self.space, *self.singles.values()):
+            space.follow()
 
     def evaluate(self, observations: Observations, actions: np.ndarray) -> np.ndarray:
         return self.evaluate_with_forecasts(observations, actions)[0]

@@ -22,6 +22,7 @@ from sb3_td3x.engines.compiled.kernels.records import (
 )
 from sb3_td3x.engines.compiled.kernels.team import MOST_THREADS, team
 from sb3_td3x.engines.compiled.support import Mlps
+from sb3_td3x.engines.ownership import Lease
 from sb3_td3x.observations.normalizer import LIMIT
 
 ACTIVATIONS: dict[type[nn.Module] | None, int] = {None: LINEAR, nn.ReLU: RELU, nn.Tanh: TANH, nn.ELU: ELU}
@@ -85,6 +86,7 @@ class Workspace:
                 self._norm_records.append(records := (padded(*outputs.shape), padded(count, capacity, 1)))
                 entries["standardized"], entries["gains"] = map(addresses, records)
                 entries["epsilon"] = layer.epsilon
+        self._leases: dict[str, Lease] = {}
         self.point("value", mlps.parameters())
 
         record = np.zeros(1, TASK)
@@ -92,14 +94,25 @@ class Workspace:
         self.task["layers"], self.task["n_actions"] = self.table.ctypes.data, self.actions.shape[1]
         self.task["networks"], self.task["depth"] = self.table.shape
         if mlps.normalizer is not None:
-            self.task["shift"], self.task["scale"] = mlps.normalizer.mean.data_ptr(), mlps.normalizer.scale.data_ptr()
+            self._statistics = Lease([mlps.normalizer.mean, mlps.normalizer.scale])
+            self.task["shift"], self.task["scale"] = self._statistics.addresses
             self.task["limit"] = LIMIT
         self.adam_settings = record.view(np.float64)[: len(ADAM_SETTINGS)]
         self.rows, self._useful_threads, self._threads = 0, 1, 1
 
     def point(self, field: str, tensors: list[torch.Tensor]) -> None:
         """Enter a tensor's address for each parameter, in the order of ``Mlps.parameters``."""
-        pointers = np.reshape([tensor.data_ptr() for tensor in tensors], (*self.table.shape, 2))
+        self._leases[field] = Lease(tensors)
+        self._enter_addresses(field)
+
+    def follow(self) -> None:
+        """Inside ``no_sharing``: enter the new addresses of tensors that have moved."""
+        for field, lease in self._leases.items():
+            if lease.follow():
+                self._enter_addresses(field)
+
+    def _enter_addresses(self, field: str) -> None:
+        pointers = np.reshape(self._leases[field].addresses, (*self.table.shape, 2))
         self.table["weight"][field], self.table["bias"][field] = pointers[..., 0], pointers[..., 1]
 
     def evaluate(self, kind: Pass, observations: Observations, actions: np.ndarray | None = None) -> np.ndarray:

@@ -5,6 +5,7 @@
 ``elementwise``             activations, Adam and Polyak averaging
 ``passes``                  passes over whole networks, cut into shares
 ``team``                    the entry point, which hands the shares to threads
+``cache``                   compiles the entry point, or loads it
 
 Kernels take addresses, not arrays, so that one compilation serves every shape and a call costs under a microsecond.
 They check no bounds: the tests surround every buffer with guard values.

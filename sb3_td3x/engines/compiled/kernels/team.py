@@ -5,21 +5,17 @@ waits for a helper that is asleep or off its core. Whoever waits yields the core
 Numba's own thread pools spin instead, change torch's thread count, or abort when two threads use them.
 """
 
-import hashlib
 import os
 import threading
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
-from pathlib import Path
-from typing import Any
 
 import numpy as np
-from numba import njit
 
+from sb3_td3x.engines.compiled.kernels.cache import compile_entry
 from sb3_td3x.engines.compiled.kernels.memory import pasted, read_flag, swap_flag, words, yield_processor
 from sb3_td3x.engines.compiled.kernels.passes import count_step, normalize_inputs, run_share
 from sb3_td3x.engines.compiled.kernels.records import Pass, task_at
-from sb3_td3x.engines.compiled.kernels.vectors import FEATURES, LANES
 
 MOST_THREADS = 8
 SLOT = 128  # The board's bytes for each share. Slot 0 holds the posted pass; the others hold a flag.
@@ -68,17 +64,7 @@ def _enter(kind: int, task: int, shares: int, board: int) -> bool:
     return missing
 
 
-def _compile() -> Any:
-    # Numba's cache notices edits to this file only. It names its files after the function, so the name covers the rest.
-    sources = [path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))]
-    _enter.__qualname__ = "enter_" + hashlib.sha256(repr((sources, FEATURES, LANES)).encode()).hexdigest()[:16]
-    entry: Any = njit(nogil=True, error_model="numpy")(_enter)
-    with suppress(RuntimeError):  # If neither the package's folder nor the user's cache is writable, go without.
-        entry.enable_caching()
-    return entry.compile("boolean(int64, int64, int64, int64)")
-
-
-enter = _compile()
+enter = compile_entry(_enter, "boolean(int64, int64, int64, int64)")
 
 
 class Team:
@@ -101,10 +87,10 @@ class Team:
                 self._wake(threads)
 
     def _wake(self, threads: int) -> None:
-        # The pool refuses work once the main thread has ended, though other threads may still be training.
-        for slot in range(1, threads if threading.main_thread().is_alive() else 0):
-            if slot not in self.helpers or self.helpers[slot].done():
-                self.helpers[slot] = self.pool.submit(enter, SERVE, 0, slot, self.address)
+        with suppress(RuntimeError):  # The pool refuses work once shutdown begins, though threads may still train.
+            for slot in range(1, threads):
+                if slot not in self.helpers or self.helpers[slot].done():
+                    self.helpers[slot] = self.pool.submit(enter, SERVE, 0, slot, self.address)
 
 
 team = Team()
