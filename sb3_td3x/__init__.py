@@ -1,11 +1,11 @@
 """TD3 for Stable-Baselines3, with a compiled CPU engine."""
 
 from sb3_td3x import zoo
+from sb3_td3x.callbacks.resume import ResumeCallback
+from sb3_td3x.callbacks.value_bias import ValueBiasCallback
 from sb3_td3x.policies import CnnPolicy, MlpPolicy, MultiInputPolicy, TD3XPolicy
 from sb3_td3x.presets import preset
-from sb3_td3x.resume import ResumeCallback
 from sb3_td3x.td3x import TD3X
-from sb3_td3x.value_bias import ValueBiasCallback
 
 __version__ = "0.1.0"
 __all__ = [

@@ -2,7 +2,7 @@
 
 import math
 from functools import partial
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple, override
 
 import numpy as np
 import torch
@@ -21,6 +21,7 @@ from stable_baselines3.common.type_aliases import PyTorchObs, Schedule
 from torch import Tensor, nn
 
 from sb3_td3x.observations.normalizer import NormalizedExtractor, Normalizer, vector_shapes
+from sb3_td3x.observations.parts import each
 
 
 def action_extent(space: spaces.Box) -> tuple[np.ndarray, ...]:
@@ -42,10 +43,21 @@ class _SquashedPolicy(BasePolicy):
         self._low, self._high, self._centre, self._radius = action_extent(action_space)
         self._divisor = np.where(self._radius > 0, self._radius, 1)
 
+    @override
+    def obs_to_tensor(self, observation: np.ndarray | dict[str, np.ndarray]) -> tuple[PyTorchObs, bool]:
+        """The networks read float32, and some devices, such as Apple's, refuse float64."""
+
+        def narrowed(part: Any) -> Any:
+            return part.astype(np.float32) if isinstance(part, np.ndarray) and part.dtype == np.float64 else part
+
+        return super().obs_to_tensor(each(narrowed, observation))
+
+    @override
     def scale_action(self, action: np.ndarray) -> np.ndarray:
         """From the env's units to [-1, 1]."""
         return ((action - self._centre) / self._divisor).astype(np.float32)
 
+    @override
     def unscale_action(self, scaled_action: np.ndarray) -> np.ndarray:
         """From [-1, 1] to an action that the action space contains."""
         action = self._centre + self._radius * scaled_action
@@ -78,12 +90,15 @@ class Actor(_SquashedPolicy):
         layers = create_mlp(features_dim, get_action_dim(action_space), net_arch, activation_fn)
         self.mu = nn.Sequential(*layers, nn.Tanh())
 
+    @override
     def forward(self, obs: PyTorchObs) -> Tensor:
         return self.mu(self.extract_features(obs, self.features_extractor))
 
+    @override
     def _predict(self, observation: PyTorchObs, deterministic: bool = False) -> Tensor:
         return self(observation)
 
+    @override
     def _get_constructor_parameters(self) -> dict[str, Any]:
         own = ("net_arch", "features_extractor", "features_dim", "activation_fn")
         return super()._get_constructor_parameters() | {name: getattr(self, name) for name in own}
@@ -132,6 +147,7 @@ class Critics(BaseModel):
             features = self.extract_features(obs, self.features_extractor)
         return torch.cat([features, actions], dim=1)
 
+    @override
     def forward(self, obs: PyTorchObs, actions: Tensor) -> tuple[Tensor, ...]:
         """Every critic's values, each of shape (batch, 1)."""
         inputs = self._inputs(obs, actions, train_extractor=not self.share_features_extractor)
@@ -202,10 +218,11 @@ class TD3XPolicy(_SquashedPolicy):
         self.forecast_keys = tuple(shapes) if critic_forecasts else ()
         self.normalizer = Normalizer(observation_space) if normalize_observations and shapes else None
 
-        # Subclasses written for SB3 build their networks from these two dicts.
+        # Subclasses written for SB3 build their networks from these dicts.
         common = super()._get_constructor_parameters() | {"activation_fn": activation_fn}
         actor_arch, critic_arch = get_actor_critic_arch(net_arch)
-        self.actor_kwargs = common | {"net_arch": actor_arch}
+        self.net_args = common | {"net_arch": actor_arch}
+        self.actor_kwargs = dict(self.net_args)
         self.critic_kwargs = common | {"net_arch": critic_arch, "n_critics": n_critics}
         self.critic_kwargs["share_features_extractor"] = share_features_extractor
         if critic_layer_norm:  # SB3's own critic, which a subclass may build, takes neither of these.
@@ -230,6 +247,7 @@ class TD3XPolicy(_SquashedPolicy):
             options = {"lr": lr_schedule(1), **self.optimizer_kwargs}
             network.optimizer = self.optimizer_class(network.parameters(), **options)
 
+    @override
     def make_features_extractor(self) -> BaseFeaturesExtractor:
         """A new extractor, behind the normaliser if there is one."""
         extractor = super().make_features_extractor()
@@ -243,19 +261,23 @@ class TD3XPolicy(_SquashedPolicy):
         """New critics, on the given extractor or on a new one."""
         return Critics(**self._update_features_extractor(self.critic_kwargs, features_extractor))
 
+    @override
     def forward(self, observation: PyTorchObs, deterministic: bool = False) -> Tensor:
         """The actor's action, in [-1, 1]. It is always deterministic."""
         return self._predict(observation, deterministic)
 
+    @override
     def _predict(self, observation: PyTorchObs, deterministic: bool = False) -> Tensor:
         return self.actor(observation)
 
+    @override
     def set_training_mode(self, mode: bool) -> None:
         """Switch dropout and BatchNorm. The targets are never in training mode."""
         self.training = mode
         for network in (self.actor, self.critic, *([self.second_actor] if self.two_actors else [])):
             network.set_training_mode(mode)
 
+    @override
     def _get_constructor_parameters(self) -> dict[str, Any]:
         own = ["net_arch", "activation_fn", "features_extractor_class", "features_extractor_kwargs"]
         own += ["optimizer_class", "optimizer_kwargs", "n_critics", "share_features_extractor"]
@@ -277,3 +299,24 @@ class MultiInputPolicy(TD3XPolicy):
     """The policy for Dict observations."""
 
     default_extractor = CombinedExtractor
+
+
+def uncompiled(policy: Any) -> Any:
+    """The module inside ``torch.compile(policy)``, whose methods and children are what a model uses."""
+    return vars(policy)["_modules"].get("_orig_mod", policy)
+
+
+def normalizer_of(policy: BasePolicy) -> Normalizer | None:
+    """Asking a module for an attribute that it lacks would be slow."""
+    normalizer = vars(uncompiled(policy))["_modules"].get("normalizer")
+    return normalizer if isinstance(normalizer, Normalizer) else None
+
+
+class Networks(NamedTuple):
+    """A model's modules. As in SB3, it trains the ones that it holds itself, and acts with its policy."""
+
+    policy: TD3XPolicy
+    actor: Actor
+    actor_target: Actor
+    critic: Critics
+    critic_target: Critics

@@ -1,48 +1,17 @@
-"""Checks of a model's settings, run at construction and at load."""
+"""Every setting, declared once: its type and range, its default and its meaning. Pydantic checks each assignment."""
 
-import inspect
+import functools
 import math
-import numbers
-import warnings
+import os
 from collections.abc import Callable
-from typing import Any
+from dataclasses import KW_ONLY, dataclass, field, fields
+from typing import Annotated, Any, Literal, override
 
 import numpy as np
-from gymnasium import spaces
-from stable_baselines3.common.noise import NormalActionNoise, OrnsteinUhlenbeckActionNoise, VectorizedActionNoise
-from stable_baselines3.common.type_aliases import TrainFreq, TrainFrequencyUnit
+from pydantic import AfterValidator, BeforeValidator, Field, SkipValidation, TypeAdapter, ValidationError
+from stable_baselines3.common.noise import ActionNoise
+from stable_baselines3.common.type_aliases import Schedule, TrainFreq, TrainFrequencyUnit
 from stable_baselines3.common.utils import LinearSchedule
-
-from sb3_td3x.algorithm.losses import PRIORITIZED_LOSSES
-from sb3_td3x.algorithm.update import TARGET_RULES
-from sb3_td3x.engines.selection import ENGINES
-from sb3_td3x.policies import TD3XPolicy
-
-LEAST_COUNTS = {
-    "buffer_size": 1,
-    "learning_starts": 0,
-    "batch_size": 1,
-    "gradient_steps": -1,
-    "n_steps": 1,
-    "policy_delay": 1,
-}
-LARGEST_NUMBERS = {  # None allows any finite one.
-    "tau": 1,
-    "gamma": 1,
-    "target_policy_noise": None,
-    "target_noise_clip": math.inf,
-    "saturation_penalty": None,
-    "exploration_correlation": 1,
-    "recency_bias": None,
-}
-CHOICES = {
-    "engine": ENGINES,
-    "target_rule": TARGET_RULES,
-    "prioritized_replay": (None, *PRIORITIZED_LOSSES),
-    "optimize_memory_usage": (False, True),
-    "normalize_rewards": (False, True),
-}
-SCHEDULED = ("learning_rate", "critic_learning_rate", "exploration_noise")
 
 
 def own_copy(value: Any) -> Any:
@@ -52,31 +21,147 @@ def own_copy(value: Any) -> Any:
     return [own_copy(item) for item in value] if type(value) is list else value
 
 
-def _is_number(value: Any) -> bool:
-    return isinstance(value, numbers.Real) and not isinstance(value, bool)
+def _no_text_or_flag(value: object) -> object:
+    """Pydantic would read "8" and True as numbers."""
+    return None if isinstance(value, str | bytes | bool | np.bool_) else value
 
 
-def whole_number(name: str, value: Any, least: int) -> int:
-    """``value`` as an int. People write 1e6 for a million, so a whole float will do."""
-    if not (_is_number(value) and least <= value < math.inf and value == int(value)):
-        raise ValueError(f"{name} must be a whole number of at least {least}, got {value!r}")
-    return int(value)
+def _as_frequency(value: object) -> TrainFreq:
+    pair = value if isinstance(value, tuple | list) else (value, "step")
+    return TrainFreq(*checked("train_freq", tuple[Count, TrainFrequencyUnit], pair))
 
 
-def number(name: str, value: Any, most: float | None = None) -> float:
-    """``value`` as a float from 0 to ``most``, or as any finite one from 0 up."""
-    if not (_is_number(value) and (0 <= value < math.inf if most is None else 0 <= value <= most)):
-        allowed = "a finite number of at least 0" if most is None else f"a number in [0, {most}]"
-        raise ValueError(f"{name} must be {allowed}, got {value!r}")
-    return float(value)
+def _as_noise(value: Any) -> object:
+    if value is not None and not (callable(value) and hasattr(value, "reset")):
+        raise ValueError
+    return value
+
+
+def _must_be(description: str, **limits: Any) -> Any:
+    return Field(description=description, **limits)
+
+
+_Numeric = BeforeValidator(_no_text_or_flag)
+Count = Annotated[int, _must_be("a whole number of at least 1", ge=1), _Numeric]  # 1e6 will do for a million.
+CountOrZero = Annotated[int, _must_be("a whole number of at least 0", ge=0), _Numeric]
+CountOrAll = Annotated[int, _must_be("a whole number of at least -1", ge=-1), _Numeric]
+Size = Annotated[float, _must_be("a finite number of at least 0", ge=0, allow_inf_nan=False), _Numeric]
+Limit = Annotated[float, _must_be("a number of at least 0", ge=0), _Numeric]
+Share = Annotated[float, _must_be("a number in [0, 1]", ge=0, le=1), _Numeric]
+Flag = Annotated[
+    bool, BeforeValidator(lambda value: None if isinstance(value, str) else value), _must_be("False or True")
+]
+Scheduled = Annotated[Size | Schedule, _must_be("a finite number of at least 0, or a schedule")]
+ScheduledOrNone = Annotated[Scheduled | None, _must_be("a finite number of at least 0, a schedule or None")]
+Seed = Annotated[Annotated[CountOrZero, Field(lt=2**32)] | None, _must_be("a whole number in [0, 2**32), or None")]
+Keywords = Annotated[dict[str, Any] | None, AfterValidator(lambda given: own_copy(given or {})), _must_be("a dict")]
+Frequency = Annotated[Any, AfterValidator(_as_frequency), _must_be("a count, (count, 'step') or (count, 'episode')")]
+Noise = Annotated[
+    SkipValidation[ActionNoise | None],
+    AfterValidator(_as_noise),
+    _must_be("an ActionNoise or None (a number belongs in exploration_noise)"),
+]
+
+
+@functools.cache
+def _adapter(kind: Any) -> TypeAdapter[Any]:
+    return TypeAdapter(kind, config={"arbitrary_types_allowed": True})
+
+
+def checked(name: str, kind: Any, value: object) -> Any:
+    """``value`` as one of the kinds above, or a ValueError that names it."""
+    try:
+        return _adapter(kind).validate_python(value)
+    except ValidationError as error:
+        notes = [note.description for note in getattr(kind, "__metadata__", ()) if getattr(note, "description", None)]
+        allowed = notes[-1] if notes else error.errors()[0]["msg"].removeprefix("Input should be ")
+        raise ValueError(f"{name} must be {allowed}, got {value!r}") from None
 
 
 def scheduled(name: str, setting: float | Callable[[float], float], progress_remaining: float) -> float:
     """The present value of a setting that is a number or a schedule."""
     value = float(setting(progress_remaining)) if callable(setting) else setting
     if not 0 <= value < math.inf:
-        number(f"{name} at progress_remaining={progress_remaining:g}", value)
+        checked(f"{name} at progress_remaining={progress_remaining:g}", Size, value)
     return value
+
+
+@dataclass
+class Settings:
+    """The first ones are SB3's, in its order and with its defaults."""
+
+    learning_rate: Scheduled = field(default=1e-3, doc="the optimisers' rate, or a schedule")
+    buffer_size: Count = field(default=1_000_000, doc="the number of transitions to keep, over all envs")
+    learning_starts: CountOrZero = field(
+        default=100, doc="the number of transitions to collect before updating, at random if the model is untrained"
+    )
+    batch_size: Count = field(default=256, doc="the number of transitions in an update")
+    tau: Share = field(default=0.005, doc="how far each target moves towards its network, from 0 to 1")
+    gamma: Share = field(default=0.99, doc="the discount")
+    train_freq: Frequency = field(
+        default=1, doc='train after this many steps, or after ``(count, "step")`` or ``(count, "episode")``'
+    )
+    gradient_steps: CountOrAll = field(
+        default=1, doc="the number of updates each time, or -1 for one per transition collected"
+    )
+    action_noise: Noise = field(default=None, doc="one of SB3's noise objects, used in place of ``exploration_noise``")
+    replay_buffer_class: Annotated[type | None, _must_be("a class or None")] = field(
+        default=None, doc="a class to use in place of the default buffer, such as ``HerReplayBuffer``"
+    )
+    replay_buffer_kwargs: Keywords = field(default=None, doc="further arguments for the buffer")
+    optimize_memory_usage: Flag = field(
+        default=False, doc="store each observation once, which halves the buffer and slows it a little"
+    )
+    n_steps: Count = field(default=1, doc="the number of rewards to sum before the target's value takes over")
+    policy_delay: Count = field(
+        default=2, doc="the number of critic updates for each update of the actor and the targets"
+    )
+    target_policy_noise: Size = field(default=0.2, doc="the standard deviation of the noise on the target's action")
+    target_noise_clip: Limit = field(default=0.5, doc="the limit of that noise")
+    stats_window_size: Count = field(default=100, doc="the number of episodes in the logged means")
+    tensorboard_log: SkipValidation[str | os.PathLike[str] | None] = field(
+        default=None, doc="a folder for TensorBoard's logs"
+    )
+    policy_kwargs: Keywords = field(default=None, doc="the arguments of ``TD3XPolicy``, such as ``net_arch``")
+    verbose: int = field(default=0, doc="0 for silence, and 1 for logs and the choice of engine")
+    seed: Seed = field(default=None, doc="seeds the model, the env and the global generators")
+    _: KW_ONLY
+    exploration_noise: Scheduled = field(
+        default=0.1, doc="the standard deviation of Gaussian noise on the action scaled to [-1, 1], or a schedule"
+    )
+    critic_learning_rate: ScheduledOrNone = field(default=None, doc="a separate rate or schedule for the critics")
+    engine: Literal["auto", "compiled", "autograd"] = field(
+        default="auto", doc='"compiled", "autograd", or "auto" for the compiled engine wherever it can serve'
+    )
+    target_rule: Literal["clipped_double_q", "double_dqn", "double_q"] = field(
+        default="clipped_double_q",
+        doc='TD3\'s "clipped_double_q", or one of the paper\'s baselines: "double_dqn" or "double_q"',
+    )
+    prioritized_replay: Literal["lap", "pal", None] = field(
+        default=None, doc='"lap" to replay large errors more often, or "pal" to weight them more instead'
+    )
+    normalize_rewards: Flag = field(
+        default=False, doc="whether the critics learn from rewards divided by their running size"
+    )
+    saturation_penalty: Size = field(
+        default=0.0, doc="the weight, in the actor's loss, of the mean square of its outputs before tanh"
+    )
+    exploration_correlation: Share = field(
+        default=0.0, doc="how much of ``exploration_noise`` carries over to the next step, from 0 to 1"
+    )
+    recency_bias: Size = field(default=0.0, doc="how strongly replay favours new transitions. At 0 it is uniform.")
+
+    @override
+    def __setattr__(self, name: str, value: object) -> None:
+        super().__setattr__(name, checked(name, KINDS[name], value) if name in KINDS else value)
+
+    def state_dict(self) -> dict[str, Any]:
+        values = {name: getattr(self, name) for name in KINDS}
+        return values | {"train_freq": [self.train_freq[0], self.train_freq[1].value]}
+
+
+KINDS = {setting.name: setting.type for setting in fields(Settings)}
+SCHEDULED = tuple(name for name, kind in KINDS.items() if kind in (Scheduled, ScheduledOrNone))
 
 
 def written_schedules(settings: dict[str, Any]) -> dict[str, LinearSchedule]:
@@ -92,95 +177,3 @@ def written_schedules(settings: dict[str, Any]) -> dict[str, LinearSchedule]:
                 raise ValueError(f"{name} needs an end_fraction above 0")
             scheduled(name, schedules[name], 0)  # A bad end would otherwise show only late in the run.
     return schedules
-
-
-def _check_choice(name: str, value: Any, choices: tuple[Any, ...]) -> None:
-    if value not in choices:
-        raise ValueError(f"{name} must be one of {choices}, got {value!r}")
-
-
-def _train_freq(value: Any) -> TrainFreq:
-    count, *unit = value if isinstance(value, tuple | list) and value else (value, "step")
-    if unit not in [[name] for known in TrainFrequencyUnit for name in (known, known.value)]:
-        raise ValueError(f"train_freq must be a count, (count, 'step') or (count, 'episode'), got {value!r}")
-    return TrainFreq(whole_number("train_freq", count, 1), TrainFrequencyUnit(unit[0]))
-
-
-def _check_arguments(name: str, arguments: Any, taker: Any) -> None:
-    if not isinstance(arguments, dict):
-        raise ValueError(f"{name} must be a dict, got {arguments!r}")
-    try:
-        inspect.signature(taker).bind_partial(**arguments)
-    except TypeError as error:
-        raise ValueError(f"{name} does not suit {taker.__name__}: {error}") from None
-
-
-def _check_buffer(model: Any) -> None:
-    def the_default_buffer(handle_timeout_termination: bool) -> None:
-        """The model decides the rest."""
-
-    kind = model.replay_buffer_class
-    if kind is not None and not isinstance(kind, type):
-        raise ValueError(f"replay_buffer_class must be a class, got {kind!r}")
-    _check_arguments("replay_buffer_kwargs", model.replay_buffer_kwargs, kind or the_default_buffer)
-    if model.prioritized_replay == "lap" and kind is not None:
-        raise ValueError(f"prioritized_replay='lap' needs the default buffer, not {kind.__name__}. Use 'pal'.")
-    for name, default in (("n_steps", 1), ("recency_bias", 0)):
-        if (value := getattr(model, name)) != default and kind is not None:
-            message = f"{name}={value} is ignored: it applies to the default buffer, not {kind.__name__}."
-            warnings.warn(message, stacklevel=5)
-
-
-def _check_policy_kwargs(kwargs: dict[str, Any], policy_class: type) -> None:
-    _check_arguments("policy_kwargs", kwargs, policy_class)
-    if not issubclass(policy_class, TD3XPolicy):  # It may read these arguments in its own way.
-        return
-    whole_number("n_critics", kwargs.get("n_critics", 2), 1)
-    for name in ("normalize_observations", "critic_layer_norm", "critic_forecasts"):
-        _check_choice(name, kwargs.get(name, False), (False, True))
-    net_arch = kwargs.get("net_arch") or []
-    for widths in (net_arch.get("pi"), net_arch.get("qf")) if isinstance(net_arch, dict) else (net_arch,):
-        if not isinstance(widths, list) or not all(isinstance(n, numbers.Integral) and int(n) > 0 for n in widths):
-            raise ValueError(f"net_arch must be a list of positive widths, or one under 'pi' and 'qf', got {net_arch}")
-
-
-def _check_action_noise(noise: Any, space: spaces.Box) -> None:
-    if noise is not None and not (callable(noise) and hasattr(noise, "reset")):
-        raise ValueError(f"action_noise must be an ActionNoise, got {noise!r}. A number belongs in exploration_noise.")
-    noise = noise.base_noise if isinstance(noise, VectorizedActionNoise) else noise
-    if isinstance(noise, NormalActionNoise | OrnsteinUhlenbeckActionNoise):
-        for shape in (np.shape(noise._mu), np.shape(noise._sigma)):
-            if any(size not in (1, wanted) for size, wanted in zip(shape[::-1], space.shape[::-1], strict=False)):
-                raise ValueError(f"action_noise has shape {shape}, but actions have shape {space.shape}")
-
-
-def check_settings(model: Any) -> None:
-    """Raise a ValueError that names the first bad setting, and give the good ones their plain types."""
-    space = model.action_space
-    if not np.issubdtype(space.dtype, np.floating):
-        raise ValueError(f"TD3X needs a floating-point Box action space, got dtype {space.dtype} in {space}")
-    for name, least in LEAST_COUNTS.items():
-        setattr(model, name, whole_number(name, getattr(model, name), least))
-    model._stats_window_size = whole_number("stats_window_size", model._stats_window_size, 1)
-    if model.seed is not None:
-        model.seed = int(number("seed", whole_number("seed", model.seed, 0), most=2**32 - 1))
-    for name, most in LARGEST_NUMBERS.items():
-        setattr(model, name, number(name, getattr(model, name), most))
-    for name in SCHEDULED:
-        value = getattr(model, name)
-        if callable(value):
-            scheduled(name, value, 1.0)
-        elif value is not None or name != "critic_learning_rate":
-            setattr(model, name, number(name, value))
-    model.train_freq = _train_freq(model.train_freq)
-    if model.train_freq.unit is TrainFrequencyUnit.EPISODE and model.n_envs > 1 and model.env is not None:
-        raise ValueError(f"train_freq can count episodes with one env only, got {model.n_envs} envs. Count steps.")
-    for name, choices in CHOICES.items():
-        _check_choice(name, getattr(model, name), choices)
-    _check_policy_kwargs(model.policy_kwargs, model.policy_class)
-    if model.target_rule == "double_q":
-        _check_arguments("target_rule='double_q'", {"two_actors": True}, model.policy_class)
-        if (n_critics := model.policy_kwargs.get("n_critics", 2)) != 2:
-            raise ValueError(f"target_rule='double_q' needs n_critics=2, got {n_critics}")
-    _check_action_noise(model.action_noise, space)
-    _check_buffer(model)

@@ -14,7 +14,7 @@ from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.noise import OrnsteinUhlenbeckActionNoise
 from stable_baselines3.common.vec_env import SubprocVecEnv, VecFrameStack, VecMonitor, VecNormalize
 
-from sb3_td3x import TD3X, ResumeCallback, checkpoint, preset
+from sb3_td3x import TD3X, ResumeCallback, preset
 from tests import resumable
 from tests.support import ROOT, At, Ledger, assert_same_rows, exported, returns, same_weights, small, stored, vector
 

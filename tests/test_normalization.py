@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_td3x import TD3X, TD3XPolicy
-from sb3_td3x.normalization import RewardScale
+from sb3_td3x.algorithm.reward_scale import RewardScale
 from sb3_td3x.observations.normalizer import Normalizer
 from tests.support import Ledger, Spaces, assert_train_alike, feed, observation_spaces, same_weights, small, vector
 

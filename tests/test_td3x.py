@@ -17,7 +17,7 @@ from stable_baselines3.common.vec_env import SubprocVecEnv, VecFrameStack, VecNo
 from stable_baselines3.td3.policies import TD3Policy
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from sb3_td3x import TD3X, MlpPolicy, loading
+from sb3_td3x import TD3X, MlpPolicy
 from tests.support import Ledger, assert_same_rows, returns, same_weights, small, stored, vector, weights
 
 

@@ -4,7 +4,7 @@ import pytest
 from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_td3x import ValueBiasCallback
-from sb3_td3x.value_bias import measure_values
+from sb3_td3x.callbacks.value_bias import measure_values
 from tests.support import Ledger, same_weights, set_layer, small, vector
 
 

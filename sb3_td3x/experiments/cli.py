@@ -17,7 +17,7 @@ def _study(**options: Any) -> None:
 
 
 def _export(**options: Any) -> None:
-    from sb3_td3x.export.command import run
+    from sb3_td3x.experiments.export import run
 
     run(**options)
 
@@ -50,9 +50,13 @@ def main(arguments: Sequence[str] | None = None) -> None:
     command.set_defaults(run=_study)
 
     command = commands.add_parser("export", help="write a saved policy as one file, with its normalisation")
-    command.add_argument("source", type=Path, help="a model, a checkpoint or an rl-zoo3 run's folder, that you trust")
+    command.add_argument("source", type=Path, help="a model, a checkpoint or an rl-zoo3 run's folder")
     command.add_argument("output", type=Path, help="a name that ends in .onnx or .pt2")
     command.add_argument("--vec-normalize", metavar="FILE", help="a saved VecNormalize, or 'none' (found by itself)")
+    command.add_argument(
+        "--import", dest="modules", action="append", default=[], metavar="MODULE", help="one with classes of your own"
+    )
+    command.add_argument("--trust", action="store_true", help="unpickle what has no other form, which runs its code")
     command.set_defaults(run=_export)
 
     options = vars(parser.parse_args(arguments))

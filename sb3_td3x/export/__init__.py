@@ -3,5 +3,4 @@
 ``controller``  the policy as one module, from the env's observations to the env's actions
 ``formats``     that module as ONNX or as a ``torch.export`` program
 ``writer``      makes the file, and checks it against ``predict``
-``command``     the same for a saved model, a checkpoint or an rl-zoo3 run
 """

@@ -1,15 +1,15 @@
 """The whole way from the env's observations to the env's actions, as one torch module."""
 
 import copy
-from typing import Any
+from typing import Any, override
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from sb3_td3x.observations.parts import from_parts, parts
+from sb3_td3x.observations.preprocessing import Preprocessing, Scaling
 from sb3_td3x.policies import action_extent
-from sb3_td3x.preprocessing import Preprocessing, Scaling
 
 TRAINING_ONLY = ("actor_target", "critic", "critic_target", "second_actor", "second_actor_target")
 
@@ -27,6 +27,7 @@ class _Scale(nn.Module):
         self.mean, self.deviation = _constant(scaling.mean), _constant(scaling.deviation)
         self.remainder = _constant(scaling.mean - self.mean.numpy())
 
+    @override
     def forward(self, values: Tensor) -> Tensor:
         return ((values - self.mean - self.remainder) / self.deviation).clamp(-self.limit, self.limit)
 
@@ -39,11 +40,12 @@ class Controller(nn.Module):
         left_out = [policy.actor.optimizer, *(getattr(policy, name) for name in TRAINING_ONLY if hasattr(policy, name))]
         self.policy = copy.deepcopy(policy, dict.fromkeys(map(id, left_out))).cpu().requires_grad_(False)
         self.channels_last = preprocessing.channels_last
-        self.scales: Any = nn.ModuleList(map(_Scale, preprocessing.scalings))
+        self.scales: Any = nn.ModuleList(map(_Scale, preprocessing.scalings()))
         dtype, extent = np.promote_types(policy.action_space.dtype, np.float32), action_extent(policy.action_space)
         self.low, self.high, self.centre, self.radius = (_constant(values, dtype) for values in extent)
         self.eval()
 
+    @override
     def forward(self, observation: Any) -> Tensor:
         seen = dict(parts(observation))
         for key in self.channels_last:

@@ -14,7 +14,7 @@ from torch import nn
 from sb3_td3x import extras
 from sb3_td3x.observations.parts import each, parts
 
-Function = Callable[[Any], np.ndarray]
+type Function = Callable[[Any], np.ndarray]
 
 
 def _any_batch(example: Any) -> tuple[Any]:

@@ -2,6 +2,7 @@
 
 import copy
 import os
+from collections.abc import Callable, Hashable
 from operator import itemgetter
 from pathlib import Path
 from typing import Any
@@ -9,12 +10,14 @@ from typing import Any
 import numpy as np
 import torch
 from gymnasium import spaces
+from stable_baselines3.common.policies import BasePolicy
 
 from sb3_td3x.export.controller import Controller
 from sb3_td3x.export.formats import FORMATS, Function
 from sb3_td3x.observations.parts import each, from_parts, parts, space_parts
+from sb3_td3x.observations.preprocessing import Preprocessing
 from sb3_td3x.persistence.files import replacing
-from sb3_td3x.preprocessing import Preprocessing
+from sb3_td3x.policies import normalizer_of
 
 PROBES = 64
 TOLERANCE = 1e-3  # Of an action scaled to [-1, 1]. Rounding gives about 1e-6.
@@ -28,24 +31,22 @@ def _probe_part(space: Any, rng: np.random.Generator) -> np.ndarray:
     return np.array([space.sample() for _ in range(PROBES)])
 
 
-def probes(model: Any, preprocessing: Preprocessing) -> Any:
+def probes(policy: BasePolicy, preprocessing: Preprocessing) -> Any:
     """Observations as the env would give them, spread as the normalisers expect, so that few are clipped."""
-    rng, normalizer = np.random.default_rng(0), model._normalizer
-    found = {key: _probe_part(space, rng) for key, space in space_parts(model.observation_space).items()}
+    rng, normalizer = np.random.default_rng(0), normalizer_of(policy)
+    found = {key: _probe_part(space, rng) for key, space in space_parts(policy.observation_space).items()}
     for key, place in normalizer.slices.items() if normalizer else ():
         mean, scale = (values.numpy(force=True)[place] for values in (normalizer.mean, normalizer.scale))
         spread = np.divide(1, scale, out=np.ones_like(scale), where=scale > 0)
         found[key] = (mean + spread * rng.standard_normal((PROBES, len(mean)))).reshape(found[key].shape)
-    for scaling in reversed(preprocessing.scalings):
+    for scaling in reversed(preprocessing.scalings()):
         found[scaling.key] = scaling.mean + scaling.deviation * found[scaling.key]
     for key in preprocessing.channels_last:
         found[key] = np.moveaxis(found[key], 1, -1)
     return from_parts({key: np.ascontiguousarray(values, np.float32) for key, values in found.items()})
 
 
-def _check(model: Any, preprocessing: Preprocessing, function: Function, observations: Any) -> None:
-    space = model.action_space
-    expected = model.predict(preprocessing.apply(observations), deterministic=True)[0].astype(float)
+def _check(function: Function, observations: Any, expected: np.ndarray, space: Any) -> None:
     allowed = TOLERANCE * (space.high / 2 - space.low / 2) + 2 * np.finfo(space.dtype).eps * abs(expected)
     for rows in (slice(1), slice(None)):
         gaps = abs(function(each(itemgetter(rows), observations)) - expected[rows])
@@ -56,7 +57,7 @@ def _check(model: Any, preprocessing: Preprocessing, function: Function, observa
             )
 
 
-def _require_known(model: Any, preprocessing: Preprocessing | None) -> Preprocessing:
+def _require_known(policy: BasePolicy, preprocessing: Preprocessing | None) -> Preprocessing:
     if preprocessing is None:
         raise ValueError(
             "The model's file does not say whether it was trained under VecNormalize. "
@@ -64,25 +65,35 @@ def _require_known(model: Any, preprocessing: Preprocessing | None) -> Preproces
         )
     if preprocessing.obstacle is not None:
         raise ValueError(
-            f"{preprocessing.obstacle} changes observations after VecNormalize, which one file cannot repeat. "
-            "Train with VecNormalize outermost, or with normalize_observations=True in its place."
+            f"{preprocessing.obstacle} changes observations after VecNormalize or in its place, which one file cannot "
+            "repeat. Train with SB3's own VecNormalize outermost, or with normalize_observations=True in its place."
         )
-    shapes = {key: space.shape for key, space in space_parts(model.observation_space).items()}
-    if unfit := {one.key: one.mean.shape for one in preprocessing.scalings if one.mean.shape != shapes.get(one.key)}:
+    shapes = {key: space.shape for key, space in space_parts(policy.observation_space).items()}
+    if unfit := {one.key: one.mean.shape for one in preprocessing.scalings() if one.mean.shape != shapes.get(one.key)}:
         raise ValueError(f"The statistics have the shape {from_parts(unfit)}, and observations {from_parts(shapes)}.")
     return preprocessing
 
 
-def write(model: Any, path: str | os.PathLike[str], preprocessing: Preprocessing | None) -> dict[Any, tuple[int, ...]]:
-    """Returns the shape of each input, without the batch."""
+def write(
+    path: str | os.PathLike[str], policy: BasePolicy, preprocessing: Preprocessing | None, predict: Callable[..., Any]
+) -> dict[Hashable, tuple[int, ...]]:
+    """Returns the shape of each input, without the batch.
+
+    :param predict: the model's, whose actions the file must give
+    """
     suffix = Path(path).suffix.lower()
     if suffix not in FORMATS:
         raise ValueError(f"The file's name must end in {' or '.join(FORMATS)}, got {str(path)!r}")
-    preprocessing = _require_known(model, preprocessing)
-    observations = probes(model, preprocessing)
+    preprocessing = _require_known(policy, preprocessing)
+    observations = probes(policy, preprocessing)
     example = each(lambda part: torch.zeros(2, *part.shape[1:]), observations)  # Torch takes a batch of 1 to be fixed.
-    contents, function = FORMATS[suffix](Controller(model.policy, preprocessing), example)
-    _check(model, preprocessing, function, observations)
+    contents, function = FORMATS[suffix](Controller(policy, preprocessing), example)
+    _check(
+        function,
+        observations,
+        predict(preprocessing.apply(observations), deterministic=True)[0].astype(float),
+        policy.action_space,
+    )
     with replacing(path, suffix) as file:
         file.write(contents)
     return {key: part.shape[1:] for key, part in parts(observations).items()}

@@ -1,7 +1,7 @@
 """Running normalisation. That of observations is part of the policy, so it is saved and exported with the weights."""
 
 import math
-from typing import Any
+from typing import Any, override
 
 import numpy as np
 import torch
@@ -27,6 +27,12 @@ def vector_shapes(space: spaces.Space) -> dict[str | None, Any]:
     return {key: part.shape for key, part in space_parts(space).items() if is_vector(part)}
 
 
+def _accept_float_sums(_module: nn.Module, state: dict[str, Tensor], prefix: str, *_: object) -> None:
+    """Format 1 holds the sums as float64."""
+    if (sums := state.get(f"{prefix}sums")) is not None and sums.is_floating_point():
+        state[f"{prefix}sums"] = sums.double().view(torch.int64)
+
+
 class Normalizer(nn.Module):
     """``clip((x - mean) * scale, -LIMIT, LIMIT)`` on the vector parts of observations.
 
@@ -36,7 +42,9 @@ class Normalizer(nn.Module):
 
     mean: Tensor
     scale: Tensor
-    sums: Tensor  # In float64: the first x, and with d = x - first, the sums of 1, d and d ** 2.
+    # The first x, and with d = x - first, the sums of 1, d and d ** 2. They are float64 values held in the bits of
+    # integers, which every device has, and which ``module.float()`` leaves alone.
+    sums: Tensor
 
     def __init__(self, observation_space: spaces.Space) -> None:
         super().__init__()
@@ -46,8 +54,10 @@ class Normalizer(nn.Module):
             self.slices[key] = slice(size, size := size + math.prod(shape))
         self.register_buffer("mean", torch.zeros(size))
         self.register_buffer("scale", torch.ones(size))
-        self.register_buffer("sums", torch.zeros(4, size, dtype=torch.float64))
+        self.register_buffer("sums", torch.zeros(4, size, dtype=torch.int64))
+        self.register_load_state_dict_pre_hook(_accept_float_sums)
 
+    @override
     def forward(self, observations: Any) -> Any:
         result = dict(parts(observations))
         for key, place in self.slices.items():
@@ -60,7 +70,7 @@ class Normalizer(nn.Module):
 
     def update(self, observations: Any) -> None:
         """Count a batch of NumPy observations in."""
-        sums = self.sums.numpy(force=True).astype(np.float64)
+        sums = self.sums.numpy(force=True).view(np.float64).copy()
         for key, place in self.slices.items():
             first, counts, totals, squares = sums[:, place]
             for values in chunks(parts(observations)[key].reshape(-1, len(counts))):
@@ -74,7 +84,11 @@ class Normalizer(nn.Module):
         mean = sums[0] + shift
         least = LEAST_RELATIVE_SPREAD * abs(mean) + LEAST_SPREAD
         scale = (mean_square > 0) / np.sqrt(np.maximum(mean_square - shift * shift, least * least))
-        for buffer, values in ((self.sums, sums), (self.mean, mean), (self.scale, scale)):
+        for buffer, values in (
+            (self.sums, sums.view(np.int64)),
+            (self.mean, np.float32(mean)),
+            (self.scale, np.float32(scale)),
+        ):
             buffer.copy_(torch.from_numpy(values))
 
 
@@ -85,5 +99,6 @@ class NormalizedExtractor(BaseFeaturesExtractor):
         super().__init__(extractor._observation_space, extractor.features_dim)
         self.normalizer, self.extractor = normalizer, extractor
 
+    @override
     def forward(self, observations: Any) -> Tensor:
         return self.extractor(self.normalizer(observations))

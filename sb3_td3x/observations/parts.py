@@ -38,6 +38,18 @@ def chunks(rows: np.ndarray) -> Iterator[np.ndarray]:
     return (rows[start : start + step].astype(np.float64) for start in range(0, len(rows), step))
 
 
+def whole_range(space: Any) -> tuple[Any, Any]:
+    """The least and greatest values of a space of whole numbers."""
+    if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
+        return 0, (space.n if isinstance(space, spaces.Discrete) else space.nvec) - 1
+    return (space.low, space.high) if isinstance(space, spaces.Box) else (0, 1)
+
+
+def without_ones(shape: tuple[int, ...]) -> list[int]:
+    """Shapes that differ only in axes of length 1 hold their values in the same order."""
+    return [size for size in shape if size != 1]
+
+
 def fits_float32(values: np.ndarray) -> np.ndarray:
     """For each value, whether the networks would see a finite number."""
     return np.abs(values) <= np.float32(LARGEST)

@@ -1,1 +1,1 @@
-"""Logged data: ``fields`` checks it, ``transitions`` stores it, ``datasets`` reads Minari's, and ``loop`` learns."""
+"""Logged data: ``fields`` checks it, ``transitions`` stores it, and ``datasets`` reads Minari's."""

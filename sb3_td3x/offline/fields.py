@@ -8,7 +8,7 @@ import numpy as np
 from gymnasium import spaces
 from stable_baselines3.common.preprocessing import is_image_space
 
-from sb3_td3x.observations.parts import fits_float32
+from sb3_td3x.observations.parts import fits_float32, whole_range, without_ones
 
 
 def numbers(name: str, values: Any) -> np.ndarray:
@@ -20,16 +20,6 @@ def numbers(name: str, values: Any) -> np.ndarray:
         return array.astype(np.float64, casting="unsafe" if array.dtype == object else "safe")
     except (ValueError, TypeError) as error:
         raise ValueError(f"{name} must be an array of numbers: {error}") from None
-
-
-def _without_ones(shape: tuple[int, ...]) -> list[int]:
-    return [size for size in shape if size != 1]
-
-
-def _whole_range(space: Any) -> tuple[Any, Any]:
-    if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
-        return 0, (space.n if isinstance(space, spaces.Discrete) else space.nvec) - 1
-    return (space.low, space.high) if isinstance(space, spaces.Box) else (0, 1)
 
 
 class Reader:
@@ -45,7 +35,7 @@ class Reader:
 
     def _shaped(self, name: str, values: Any, shape: tuple[int, ...]) -> np.ndarray:
         array, wanted = numbers(name, values), self.rows + shape
-        if _without_ones(array.shape) != _without_ones(wanted):
+        if without_ones(array.shape) != without_ones(wanted):
             raise ValueError(f"{name} must have the shape {wanted}, as rewards has {self.rows}, got {array.shape}")
         return array.reshape(wanted)
 
@@ -78,7 +68,7 @@ class Reader:
             array = np.moveaxis(array, -1, -3)  # As VecTransposeImage would.
         if space.dtype.kind == "f":
             return self.finite(name, array, space.shape)
-        array, (low, high) = self._shaped(name, array, space.shape), _whole_range(space)
+        array, (low, high) = self._shaped(name, array, space.shape), whole_range(space)
         good = (low <= array) & (array <= high) & (array.dtype.kind != "f" or array == np.floor(array))
         return self._checked(name, array, good, f"whole numbers inside {space}")
 

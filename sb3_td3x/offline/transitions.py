@@ -3,14 +3,19 @@
 from typing import Any, NamedTuple
 
 import numpy as np
+from stable_baselines3.common.buffers import ReplayBuffer
+from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_td3x.observations.parts import chunks, each, parts
+from sb3_td3x.observations.statistics import Statistics
+from sb3_td3x.observations.wrappers import normalizers
 from sb3_td3x.offline.fields import Reader, numbers
-from sb3_td3x.preprocessing import require_unscaled
-from sb3_td3x.replay import access
-from sb3_td3x.replay.transfer import links, regrouped
-from sb3_td3x.rollout.wrappers import normalizers
+from sb3_td3x.policies import normalizer_of
+from sb3_td3x.replay.buffer import same_rows
+from sb3_td3x.replay.history import links, regrouped
+from sb3_td3x.replay.store import Store
+from sb3_td3x.task import Task
 
 
 class Log(NamedTuple):
@@ -24,37 +29,39 @@ class Log(NamedTuple):
     truncations: Any
 
 
-def require_room(model: Any, rows: int) -> None:
-    access.require_buffer(buffer := model.replay_buffer)
-    if rows > (capacity := buffer.buffer_size * buffer.n_envs):
-        raise ValueError(f"The data has {rows:,} rows, and the buffer holds {capacity:,}. Raise buffer_size.")
-
-
-def _checked(model: Any, log: Log) -> Log:
+def checked(log: Log, task: Task) -> Log:
+    """The log as arrays with one leading axis, or a ValueError that names the first fault."""
     rewards = numbers("rewards", log.rewards)
     read = Reader(rewards.shape)
-    require_room(model, rewards.size)
     return Log(
-        read.observations("observations", log.observations, model.observation_space),
-        read.actions(log.actions, model.action_space),
+        read.observations("observations", log.observations, task.observation_space),
+        read.actions(log.actions, task.action_space),
         read.finite("rewards", rewards),
-        read.observations("next_observations", log.next_observations, model.observation_space),
+        read.observations("next_observations", log.next_observations, task.observation_space),
         read.flags("terminations", log.terminations),
         read.flags("truncations", log.truncations),
     )
 
 
-def _as_history(model: Any, log: Log) -> dict[str, Any]:
+def _without_resets(log: Log) -> Log:
+    """Gymnasium's vector envs spend the step after an episode's end on a reset, from its last observation, unpaid."""
+    ends, is_reset = log.terminations | log.truncations, np.zeros(len(log.rewards), bool)
+    suspects = np.flatnonzero(ends[:-1] & ~ends[1:] & (log.rewards[1:] == 0)) + 1
+    finals = each(lambda part: part[suspects - 1], log.next_observations)
+    is_reset[suspects] = same_rows(finals, each(lambda part: part[suspects], log.observations), 1)
+    return Log(*(each(lambda part: part[~is_reset], field) for field in log)) if is_reset.any() else log
+
+
+def _as_history(log: Log, buffer: ReplayBuffer, policy: BasePolicy) -> dict[str, Any]:
     """The log in the buffer's terms, as one env's history."""
 
     def as_stored(values: np.ndarray, like: np.ndarray) -> np.ndarray:
         return values.astype(like.dtype, copy=False).reshape(len(values), 1, *like.shape[2:])
 
-    buffer = model.replay_buffer
     history = {
         "observations": each(as_stored, log.observations, buffer.observations),
         "next_observations": each(as_stored, log.next_observations, buffer.observations),
-        "actions": as_stored(model.policy.scale_action(log.actions).clip(-1, 1), buffer.actions),
+        "actions": as_stored(policy.scale_action(log.actions).clip(-1, 1), buffer.actions),
         "rewards": as_stored(log.rewards, buffer.rewards),
         "dones": (log.terminations | log.truncations)[:, None],
         "timeouts": (log.truncations & ~log.terminations & buffer.handle_timeout_termination)[:, None],
@@ -78,20 +85,21 @@ def _show_wrapper(wrapper: VecNormalize, log: Log, ends: np.ndarray) -> None:
     wrapper.ret_rms.update(_running_returns(log.rewards, ends, wrapper.gamma))
 
 
-def add(model: Any, log: Log) -> None:
-    wrappers = normalizers(model.env)
-    if wrappers and wrappers != [model._vec_normalize_env]:
+def add(log: Log, task: Task, store: Store, statistics: Statistics, policy: BasePolicy) -> None:
+    wrappers, normalizer = normalizers(task.env), normalizer_of(policy)
+    if wrappers and wrappers != [statistics.sample_normalizer]:
         raise ValueError(
             "Raw data cannot be stored for this env's wrappers. Use one VecNormalize, and put it outermost."
         )
-    if not wrappers:
-        require_unscaled(model)
-    log = _checked(model, log)
+    store.require_room(numbers("rewards", log.rewards).size)
+    log = _without_resets(checked(log, task))
+    statistics.require_raw_data()
     if not len(log.rewards):
         return
-    model._prepare_buffer()
-    history = _as_history(model, log)
-    access.extend(model.replay_buffer, regrouped(history, model.n_envs))
+    store.prepare(normalizer)
+    history = _as_history(log, store.buffer, policy)
+    store.extend(regrouped(history, task.n_envs))
     if wrappers and wrappers[0].training:
         _show_wrapper(wrappers[0], log, (history["dones"] | ~history["continues"])[:, 0])
-    model._show_normalizer(log.observations)
+    if normalizer is not None:
+        store.show(normalizer, log.observations)

@@ -1,1 +1,1 @@
-"""Replay: ``buffer`` stores and samples, ``transfer`` takes over saved buffers, and ``access`` serves any class."""
+"""Replay: ``buffer`` stores and samples, ``history`` moves steps in bulk, and ``store`` holds a buffer of any class."""

@@ -1,7 +1,7 @@
 """The default replay buffer: SB3's arrays, plus a record of which transitions follow on from each other."""
 
 from operator import itemgetter
-from typing import Any
+from typing import Any, NamedTuple, override
 
 import numpy as np
 import torch
@@ -10,10 +10,9 @@ from stable_baselines3.common.buffers import BaseBuffer, DictReplayBuffer, NStep
 from stable_baselines3.common.type_aliases import DictReplayBufferSamples, ReplayBufferSamples
 
 from sb3_td3x.observations.parts import each, from_parts, parts, space_parts
-from sb3_td3x.persistence.files import check_format
 from sb3_td3x.replay.batch import Batch
 
-FORMAT = 1  # Of a pickled buffer. Pickles also name the classes below, which must therefore stay in this module.
+# Files name the classes below. Moving one needs an entry in ``persistence.classes.MOVED``.
 ARRAYS = ("observations", "next_observations", "actions", "rewards", "dones", "timeouts", "continues", "priorities")
 
 
@@ -35,6 +34,13 @@ def lengthened(array: np.ndarray, rows: int, dtype: Any = None) -> np.ndarray:
     longer = np.zeros((rows, *array.shape[1:]), dtype or array.dtype)
     longer[: len(array)] = array
     return longer
+
+
+class Padded(NamedTuple):
+    """The filled part of an array, and its whole length. A file holds no more, and is read straight into place."""
+
+    filled: np.ndarray
+    rows: int
 
 
 def stored_dtypes(space: spaces.Space, keep_float64: bool) -> Any:
@@ -87,6 +93,7 @@ class Buffer(ReplayBuffer):
         self.continues = np.zeros(grid, bool)
         self.reset()
 
+    @override
     def reset(self) -> None:
         super().reset()
         self.finals: dict[int, Any] = {}  # By flat index.
@@ -94,6 +101,16 @@ class Buffer(ReplayBuffer):
 
     def arrays(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in ARRAYS if hasattr(self, name)}
+
+    def resize(self, rows: int) -> None:
+        """Give the arrays room for that many rows, one at a time, so that the buffer is never held twice."""
+
+        def resized(part: np.ndarray) -> np.ndarray:
+            return part if len(part) == rows else lengthened(part[: self.size()], rows)
+
+        for name in list(self.arrays()):
+            setattr(self, name, each(resized, getattr(self, name)))
+        self.buffer_size = rows
 
     def keep_float64(self) -> None:
         """From now on, store observations in the dtype of their space."""
@@ -105,6 +122,7 @@ class Buffer(ReplayBuffer):
         names = self.arrays().keys() & {"observations", "next_observations"}
         vars(self).update({name: each(widened, getattr(self, name), dtypes) for name in names})
 
+    @override
     def add(
         self, obs: Any, next_obs: Any, action: np.ndarray, reward: np.ndarray, done: np.ndarray, infos: list[dict]
     ) -> None:
@@ -211,10 +229,12 @@ class Buffer(ReplayBuffer):
             indices=first,
         )
 
+    @override
     def sample(self, batch_size: int, env: Any = None) -> Any:
         """SB3's interface: tensors, drawn with NumPy's global generator so that looking disturbs no run."""
         return self._as_samples(self.gather(self.draw(batch_size, np.random), env))
 
+    @override
     def _get_samples(self, batch_inds: np.ndarray, env: Any = None) -> Any:
         envs = np.random.randint(self.n_envs, size=len(batch_inds))
         return self._as_samples(self.gather(np.asarray(batch_inds) % self.buffer_size * self.n_envs + envs, env))
@@ -227,20 +247,42 @@ class Buffer(ReplayBuffer):
 
     def _to_tensor(self, array: np.ndarray) -> torch.Tensor:
         tensor = torch.from_numpy(array)
-        return tensor if self.device.type == "cpu" else tensor.to(self.device)
+        if self.device.type == "cpu":
+            return tensor
+        return (tensor.float() if array.dtype == np.float64 else tensor).to(self.device)  # Some devices lack float64.
 
+    @override
     def __getstate__(self) -> dict[str, Any]:
-        filled = {name: each(lambda part: part[: self.size()], array) for name, array in self.arrays().items()}
+        def filled(part: np.ndarray) -> Padded:
+            return Padded(part[: self.size()], len(part))
+
         finals = each(lambda _, *rows: np.array(rows), self.observations, *self.finals.values())
-        return vars(self) | filled | {"finals": (list(self.finals), finals), "format": FORMAT}
+        arrays = {name: each(filled, array) for name, array in self.arrays().items()}
+        return vars(self) | arrays | {"finals": (np.array(list(self.finals), np.int64), finals)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        check_format("The buffer", state.pop("format"), FORMAT)
-        indices, finals = state.pop("finals")
         vars(self).update(state)
-        self.finals = {index: each(lambda part, at=at: part[at].copy(), finals) for at, index in enumerate(indices)}
+        indices, finals = state["finals"]
+        self.finals = {
+            int(index): each(lambda part, at=at: part[at].copy(), finals) for at, index in enumerate(indices)
+        }
         for name, array in self.arrays().items():
-            setattr(self, name, each(lambda part: lengthened(part, self.buffer_size), array))
+            setattr(self, name, each(lambda part: lengthened(*part) if isinstance(part, Padded) else part, array))
+        if vars(self).pop("format", None) == 1:  # Its arrays may be only the filled rows.
+            self.resize(self.buffer_size)
+        self._require_consistent()
+
+    def _require_consistent(self) -> None:
+        grid, arrays = (self.buffer_size, self.n_envs), self.arrays()
+        absent = {"priorities": not self.top_priority, "next_observations": self.optimize_memory_usage}
+        tails = {"observations": self.obs_shape, "next_observations": self.obs_shape, "actions": (self.action_dim,)}
+        for name in (name for name in ARRAYS if not absent.get(name)):
+            found = {key: part.shape for key, part in parts(arrays.get(name, {})).items()}
+            if found != {key: grid + tail for key, tail in parts(tails.get(name, ())).items()}:
+                raise ValueError(f"the buffer's {name} do not fit its size")
+        unlinked = np.flatnonzero(~self.continues[: self.size()]).tolist() if self.optimize_memory_usage else []
+        if not (isinstance(self.pos, int) and 0 <= self.pos < self.buffer_size and self.finals.keys() >= {*unlinked}):
+            raise ValueError("the buffer's position does not fit its contents")
 
 
 def _put(arrays: Any, row: int, values: Any) -> None:

@@ -9,7 +9,8 @@ from hypothesis import strategies as st
 from stable_baselines3.common.logger import Logger
 from torch.nn import functional
 
-from sb3_td3x import TD3X, losses
+from sb3_td3x import TD3X
+from sb3_td3x.algorithm import losses
 from sb3_td3x.observations.parts import parts
 from tests.support import Ledger, Spaces, feed, observation_spaces, same_weights, small
 

@@ -77,7 +77,8 @@ def linear_model(engine, env=None, **settings):
 
 
 def test_target_is_the_minimum_at_the_smoothed_action(engine):
-    bound = linear_model(engine)._bind_training().engine()
+    with linear_model(engine)._bind_training().updating() as bound:
+        pass
     update = Update(bound, Settings(0.005, 2, target_policy_noise=0.2, target_noise_clip=0.5), Draws(1, -9, 9, 0))
     zeros = np.zeros((4, 3), np.float32)
     fields = (zeros, zeros[:, :1], zeros, np.float32([1, 2, 3, 4]), np.float32([0, 0, 0, 1]), 0.5)

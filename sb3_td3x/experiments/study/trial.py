@@ -13,8 +13,8 @@ from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_td3x import TD3X
+from sb3_td3x.callbacks.value_bias import measure_values
 from sb3_td3x.experiments.study.plan import Run
-from sb3_td3x.value_bias import measure_values
 
 Point = dict[str, float]  # "step", "return", "seconds" and, where values are measured, "estimated" and "true".
 EVALUATION_SEEDS = 2**31  # Added to the run's seed, and so never a training seed.

@@ -1,11 +1,11 @@
-"""The layers of a vector env: listing them, listening in between two of them, and copying them."""
+"""The layers of a vector env: listing them, listening in between two of them, and what replay must repeat."""
 
-import copy
+from collections.abc import Callable
 from typing import Any
 
 import gymnasium as gym
+import numpy as np
 from stable_baselines3.common.vec_env import (
-    DummyVecEnv,
     VecCheckNan,
     VecEnv,
     VecEnvWrapper,
@@ -19,22 +19,19 @@ from stable_baselines3.common.vec_env import (
 
 # These change no reward, and no observation that VecNormalize has normalised.
 TRANSPARENT = (VecMonitor, VecCheckNan, VecVideoRecorder, VecTransposeImage)
-# The wrappers whose state within an episode is known, and where they keep it.
-EPISODE_STATE: dict[type, tuple[str, ...]] = dict.fromkeys(TRANSPARENT, ()) | {
-    VecMonitor: ("episode_returns", "episode_lengths"),
-    VecFrameStack: ("stacked_obs",),
-    VecNormalize: ("returns", "old_obs", "old_reward"),
-}
+
+
+type Outcome = tuple[Any, np.ndarray, np.ndarray, list[dict[str, Any]]]  # Observations, rewards, dones and infos.
 
 
 class Tap:
-    """Stands in for the env inside a wrapper for one call, to see what that env returns.
+    """Stands in for the env inside a wrapper for one call, and serves that call with the given functions.
 
     It cannot stay there, because SB3 requires the wrappers of training and evaluation envs to match one for one.
     """
 
-    def __init__(self, wrapper: VecEnvWrapper, listener: Any) -> None:
-        self._wrapper, self._venv, self._listener = wrapper, wrapper.venv, listener
+    def __init__(self, wrapper: VecEnvWrapper, reset: Callable[[], Any], step: Callable[[np.ndarray], Outcome]) -> None:
+        self._wrapper, self._venv, self.reset, self.step = wrapper, wrapper.venv, reset, step
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._venv, name)
@@ -45,19 +42,11 @@ class Tap:
     def remove(self) -> None:
         self._wrapper.venv = self._venv
 
-    def reset(self) -> Any:
-        observations = self._venv.reset()
-        self._listener(observations)
-        return observations
+    def step_async(self, actions: np.ndarray) -> None:
+        self._actions = actions
 
-    def step_wait(self) -> Any:
-        result = self._venv.step_wait()
-        self._listener(*result)
-        return result
-
-    def step(self, actions: Any) -> Any:
-        self._venv.step_async(actions)
-        return self.step_wait()
+    def step_wait(self) -> Outcome:
+        return self.step(self._actions)
 
 
 def layers(env: VecEnv) -> list[Any]:
@@ -74,8 +63,9 @@ def normalizers(env: VecEnv | None) -> list[VecNormalize]:
     return [] if env is None else [layer for layer in layers(env) if isinstance(layer, VecNormalize)]
 
 
-def gym_layers(env: gym.Env) -> list[Any]:
-    return [env, *gym_layers(env.env)] if isinstance(env, gym.Wrapper) else [env]
+def gym_layers(env: gym.Env | gym.vector.VectorEnv) -> list[Any]:
+    """The same for an env of Gymnasium's."""
+    return [env, *gym_layers(env.env)] if isinstance(env, gym.Wrapper | gym.vector.VectorWrapper) else [env]
 
 
 class RewardNormalizer:
@@ -88,7 +78,10 @@ class RewardNormalizer:
         return observations
 
 
-def replay_normalizer(env: VecEnv) -> VecNormalize | RewardNormalizer | None:
+type SampleNormalizer = VecNormalize | RewardNormalizer | None
+
+
+def replay_normalizer(env: VecEnv) -> SampleNormalizer:
     """What is left to do to stored transitions when they are sampled.
 
     Raw values are stored and normalised with the latest statistics, unless a wrapper outside the VecNormalize changes
@@ -100,20 +93,3 @@ def replay_normalizer(env: VecEnv) -> VecNormalize | RewardNormalizer | None:
     chain = layers(env)
     outside = {type(wrapper) for wrapper in chain[: chain.index(normalizer)]} - set(TRANSPARENT)
     return normalizer if not outside else RewardNormalizer(normalizer) if outside == {VecFrameStack} else None
-
-
-def copy_env(env: VecEnv, memo: dict[int, Any]) -> VecEnv:
-    """A deep copy of ``env``, or ``env`` itself if it holds processes, files or the like."""
-    chain, trial = layers(env), dict(memo)
-    if not isinstance(chain[-1], DummyVecEnv):
-        return env
-    # Wrappers are copied by hand: VecNormalize's own copy drops the env inside, and the others recurse for ever.
-    trial.update({id(layer): object.__new__(type(layer)) for layer in chain})
-    try:
-        for layer in chain:
-            state = {name: value for name, value in vars(layer).items() if name != "class_attributes"}
-            vars(trial[id(layer)]).update(vars(layer) | copy.deepcopy(state, trial))
-    except TypeError:
-        return env
-    memo.update(trial)
-    return trial[id(env)]

@@ -1,17 +1,22 @@
 """``python -m sb3_td3x export``: finds a saved model and its normalisation statistics."""
 
-import pickle
+import importlib
 from pathlib import Path
 
-from rl_zoo3.utils import get_saved_hyperparams
-from stable_baselines3.common.vec_env import VecNormalize
+import yaml
 
 from sb3_td3x import TD3X
 from sb3_td3x.export import writer
+from sb3_td3x.observations.preprocessing import Preprocessing
 from sb3_td3x.persistence.files import to_read
-from sb3_td3x.preprocessing import Preprocessing, describe, present
+from sb3_td3x.persistence.format1 import read_vec_normalize
+from sb3_td3x.settings import SCHEDULED
 
 NO_STATISTICS = "none"
+OPTIONS = " This command takes --import MODULE and --trust."
+# What only training uses, and so need not be readable.
+NOT_NEEDED = dict.fromkeys(SCHEDULED, 0.0) | dict.fromkeys(("action_noise", "replay_buffer_class", "ep_info_buffer"))
+NOT_NEEDED |= {"replay_buffer_kwargs": None, "verbose": 0}
 
 
 def _zoo_settings(folder: Path) -> Path | None:
@@ -29,18 +34,19 @@ def _model_file(source: Path) -> Path:
     return file
 
 
-def _read_statistics(file: Path) -> Preprocessing:
-    try:
-        wrapper = pickle.loads(file.read_bytes())
-    except (pickle.UnpicklingError, EOFError) as error:
-        raise ValueError(f"{file} is no pickle of a VecNormalize: {error}") from None
-    if not isinstance(wrapper, VecNormalize):
-        raise ValueError(f"{file} holds a {type(wrapper).__name__}, not a VecNormalize.")
-    return describe([wrapper])
+def _read_statistics(path: Path) -> Preprocessing:
+    with path.open("rb") as file:
+        return read_vec_normalize(file, str(path))
+
+
+def _was_normalized(settings: Path) -> bool:
+    """rl-zoo3's own reader would run the code in its file, which holds an OrderedDict's list of pairs."""
+    (pairs,) = yaml.load((settings / "config.yml").read_bytes(), yaml.BaseLoader)
+    return str(dict(pairs).get("normalize", "false")).lower() not in ("false", "null", "")
 
 
 def _find_preprocessing(model: TD3X, file: Path, statistics: str | None) -> Preprocessing:
-    recorded, settings = present(model), _zoo_settings(file.parent)
+    recorded, settings = model.preprocessing, _zoo_settings(file.parent)
     if statistics is not None:
         found = Preprocessing() if statistics == NO_STATISTICS else _read_statistics(Path(statistics))
         found.channels_last = recorded.channels_last if recorded else []
@@ -52,18 +58,19 @@ def _find_preprocessing(model: TD3X, file: Path, statistics: str | None) -> Prep
             f"{file} does not say whether it was trained under VecNormalize. "
             f"Pass --vec-normalize with that wrapper's file, or with {NO_STATISTICS}."
         )
-    is_normalized = get_saved_hyperparams(str(settings))[0]["normalize"]
-    return _read_statistics(settings / "vecnormalize.pkl") if is_normalized else Preprocessing()
+    return _read_statistics(settings / "vecnormalize.pkl") if _was_normalized(settings) else Preprocessing()
 
 
-def run(source: Path, output: Path, vec_normalize: str | None) -> None:
+def run(source: Path, output: Path, vec_normalize: str | None, modules: list[str], trust: bool) -> None:
     try:
+        for module in modules:
+            importlib.import_module(module)
         file = _model_file(source)
-        model = TD3X.load(file, device="cpu", verbose=0)
+        model = TD3X.load(file, device="cpu", custom_objects=NOT_NEEDED, trust=trust)
         preprocessing = _find_preprocessing(model, file, vec_normalize)
-        inputs = writer.write(model, output, preprocessing)
-    except (ValueError, OSError) as error:
-        raise SystemExit(str(error)) from None
-    print(f"Wrote {output} from {file}, {'with' if preprocessing.scalings else 'without'} VecNormalize's statistics.")
+        inputs = writer.write(output, model.policy, preprocessing, model.predict)
+    except (ValueError, OSError, ImportError, yaml.YAMLError) as error:
+        raise SystemExit(f"{error}{OPTIONS if 'trust=True' in str(error) else ''}") from None
+    print(f"Wrote {output} from {file}, {'with' if preprocessing.scalings() else 'without'} VecNormalize's statistics.")
     for key, shape in inputs.items():
         print(f"Input {key or 'observation'}: float32, {' x '.join(map(str, ('batch', *shape)))}")

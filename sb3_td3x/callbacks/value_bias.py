@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, override
 
 import numpy as np
 import torch
@@ -13,7 +13,8 @@ from stable_baselines3.common.type_aliases import GymEnv
 from stable_baselines3.common.vec_env import VecEnv, sync_envs_normalization, unwrap_vec_normalize
 
 from sb3_td3x.observations.parts import each
-from sb3_td3x.settings import whole_number
+from sb3_td3x.settings import Count, checked
+from sb3_td3x.td3x import TD3X
 
 TAIL = 1e-3  # Rewards are summed until the discount has fallen to this.
 LONGEST_HORIZON = 100_000
@@ -47,14 +48,14 @@ def _time_limit_raised(env: VecEnv, extra: int) -> Iterator[int]:
 
 
 @torch.no_grad()
-def _estimates(model: Any, observations: list[Any]) -> np.ndarray:
+def _estimates(model: TD3X, observations: list[Any]) -> np.ndarray:
     """``Q_1(s, actor(s))``."""
     model.policy.set_training_mode(False)
     tensors, _ = model.policy.obs_to_tensor(each(lambda *parts: np.concatenate(parts), *observations))
     return model.critic.q1_forward(tensors, model.actor(tensors)).cpu().numpy().ravel()
 
 
-def _roll_out(model: Any, env: VecEnv, n_states: int, horizon: int) -> _Rollout:
+def _roll_out(model: TD3X, env: VecEnv, n_states: int, horizon: int) -> _Rollout:
     normalizer, wrapper = model._vec_normalize_env, unwrap_vec_normalize(env)
     observation, observations, rewards, cut_short = env.reset(), [], [], False
     for step in range(n_states + horizon):
@@ -67,14 +68,13 @@ def _roll_out(model: Any, env: VecEnv, n_states: int, horizon: int) -> _Rollout:
         if done[0]:
             cut_short = infos[0].get("TimeLimit.truncated", False)
             break
-    if model.normalize_rewards:
-        rewards = [reward / model._reward_scale.value for reward in rewards]
+    rewards = [reward / model.reward_scale for reward in rewards]
     for step in reversed(range(len(rewards) - 1)):
         rewards[step] += model.gamma * rewards[step + 1]
     return _Rollout(_estimates(model, observations), np.array(rewards), cut_short)
 
 
-def measure_values(model: Any, env: VecEnv, n_episodes: int) -> Values:
+def measure_values(model: TD3X, env: VecEnv, n_episodes: int) -> Values:
     """The means of ``Q_1(s, actor(s))`` and of the discounted return, over the states of noise-free episodes.
 
     The critic values a future without time limits, so a return that stopped at one would be too small. Episodes run on
@@ -83,7 +83,7 @@ def measure_values(model: Any, env: VecEnv, n_episodes: int) -> Values:
     if model.gamma > TAIL ** (1 / LONGEST_HORIZON):
         raise ValueError(f"True values cannot be measured with gamma={model.gamma}: returns take too long to settle.")
     horizon = math.ceil(math.log(TAIL, model.gamma)) if model.gamma else 1
-    if model.get_vec_normalize_env() is not None:
+    if model.env is not None and model.get_vec_normalize_env() is not None:
         sync_envs_normalization(model.env, env)
     with _time_limit_raised(env, horizon) as n_states:
         rollouts = [_roll_out(model, env, n_states, horizon) for _ in range(n_episodes)]
@@ -107,18 +107,22 @@ class ValueBiasCallback(BaseCallback):
     :param n_episodes: the number of episodes in each
     """
 
+    model: TD3X
+
     def __init__(self, env: GymEnv | str, eval_freq: int = 10_000, n_episodes: int = 5) -> None:
         super().__init__()
         self.env: Any = maybe_make_env(env, verbose=0)
-        self.eval_freq = whole_number("eval_freq", eval_freq, 1)
-        self.n_episodes = whole_number("n_episodes", n_episodes, 1)
+        self.eval_freq = checked("eval_freq", Count, eval_freq)
+        self.n_episodes = checked("n_episodes", Count, n_episodes)
         self.history: dict[int, Values] = {}
 
+    @override
     def _init_callback(self) -> None:
         self.env = self.model._wrap_env(self.env)
         if self.env.num_envs != 1:
             raise ValueError(f"ValueBiasCallback's env must be a single env, got {self.env.num_envs}")
 
+    @override
     def _on_step(self) -> bool:
         if self.num_timesteps % self.eval_freq < self.model.n_envs:
             values = self.history[self.num_timesteps] = measure_values(self.model, self.env, self.n_episodes)

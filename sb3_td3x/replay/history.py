@@ -79,6 +79,11 @@ def moved(saved: Any, make_buffer: Callable[[int], Buffer], n_envs: int) -> Buff
     if isinstance(saved, Buffer) and layouts[0] == layouts[1]:
         ring = ("pos", "full", "finals", "unbroken", "top_priority")
         vars(buffer).update(saved.arrays(), **{name: getattr(saved, name) for name in ring})
+    elif (
+        isinstance(saved, Buffer) and layouts[0][1:] == layouts[1][1:] and not saved.full and saved.pos < layouts[1][0]
+    ):
+        saved.resize(buffer.buffer_size)
+        return moved(saved, lambda _: buffer, n_envs)
     else:
         if any(part.dtype == np.float64 for part in parts(saved.observations).values()):
             buffer.keep_float64()

@@ -1,0 +1,1 @@
+"""Callbacks for ``learn()``: keeping a checkpoint, and measuring overestimation."""

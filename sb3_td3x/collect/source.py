@@ -1,0 +1,186 @@
+"""Steps the envs beneath all of SB3's vector wrappers, and checks what they return.
+
+SB3's own two vector envs reset an env before they have copied its last observation, which an env that reuses its array
+then overwrites. So the envs inside them are stepped from here. That is also faster, and shows which env is at fault.
+"""
+
+import copy
+from collections.abc import Iterable, Iterator
+from typing import Any, Protocol, override
+
+import numpy as np
+from stable_baselines3.common.monitor import Monitor
+from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv
+
+from sb3_td3x.collect import episodes
+from sb3_td3x.collect.checks import EnvError, Observations, as_reset, as_step, require_finite
+from sb3_td3x.collect.episodes import Episode
+from sb3_td3x.collect.usage import Counted
+from sb3_td3x.observations import gymnasium_statistics
+from sb3_td3x.observations.parts import each
+from sb3_td3x.observations.wrappers import Outcome, gym_layers, layers
+
+type Call = tuple[int, tuple[Any, ...], dict[str, Any]]  # An env's index, and the arguments for one of its methods.
+STEPPING = ("reset", "step", "step_async", "step_wait", "_save_obs", "_obs_from_buf")
+IMMUTABLE = (float, int, str, np.generic, type(None))
+
+
+class Source(Protocol):
+    """Its results are new arrays, which nothing writes over."""
+
+    episodes: list[Episode]
+
+    def reset(self) -> Any: ...
+
+    def step(self, actions: np.ndarray) -> Outcome: ...
+
+
+def _is_stock(base: VecEnv, kind: type[VecEnv]) -> bool:
+    if not isinstance(base, kind) or any(not isinstance(vars(base).get(name), Counted | None) for name in STEPPING):
+        return False
+    return all(getattr(type(base), name, None) is getattr(kind, name, None) for name in STEPPING)
+
+
+def source_for(base: VecEnv) -> Source:
+    return EnvByEnv(base) if _is_stock(base, DummyVecEnv) or _is_stock(base, SubprocVecEnv) else Batched(base)
+
+
+def monitors(base: VecEnv) -> list[Monitor]:
+    """Those in this process."""
+    local = base.envs if isinstance(base, DummyVecEnv) else []
+    return [layer for env in local for layer in gym_layers(env) if isinstance(layer, Monitor)]
+
+
+class FoldedRewards(list[float]):
+    """A Monitor's list of an episode's rewards, which would grow for ever. It asks only for their sum and number."""
+
+    def __init__(self, rewards: Iterable[float] = (), count: int = 0) -> None:
+        super().__init__(rewards)
+        self.hidden = count - super().__len__() if count else 0
+
+    @override
+    def __len__(self) -> int:
+        return super().__len__() + self.hidden
+
+
+class EnvByEnv:
+    """For ``DummyVecEnv`` and ``SubprocVecEnv``."""
+
+    def __init__(self, base: Any) -> None:
+        self._base, self._count, self._is_local = base, base.num_envs, isinstance(base, DummyVecEnv)
+        self._observations, self._action_dtype = Observations(base.observation_space), base.action_space.dtype
+        self._reward_dtype = np.float32 if self._is_local else np.float64  # As SB3's two classes give them.
+        self._is_normalized, self._monitors = gymnasium_statistics.has(base, "obs_rms"), monitors(base)
+        self._env, self._steps = 0, 0  # The env whose result is being read.
+        self.episodes = [Episode() for _ in range(self._count)]
+
+    def _results(self, method: str, calls: list[Call]) -> Iterator[Any]:
+        """Local envs are called as their results are asked for, since they might share an array."""
+        if self._is_local:
+            for self._env, args, kwargs in calls:
+                yield getattr(self._base.envs[self._env], method)(*args, **kwargs)
+            return
+        remotes = self._base.remotes
+        for index, args, kwargs in calls:
+            remotes[index].send(("env_method", (method, args, kwargs)))
+        results = [remotes[index].recv() for index, _, _ in calls]
+        for (self._env, _, _), result in zip(calls, results, strict=True):
+            yield result
+
+    def _reset(self, batch: Any, calls: list[Call]) -> None:
+        envs, seeds = [index for index, _, _ in calls], [kwargs.get("seed") for _, _, kwargs in calls]
+        begun, infos = episodes.before_reset(self._base, envs, seeds, self._is_normalized), list(self._base.reset_infos)
+        for index, episode, result in zip(envs, begun, self._results("reset", calls), strict=True):
+            observation, infos[index] = as_reset(result)
+            self._observations.put(batch, index, observation)
+            episode.checksums.append(episodes.checksum(batch, index))
+            self.episodes[index] = episode
+        self._base.reset_infos = infos
+
+    def reset(self) -> Any:
+        base, batch = self._base, self._observations.empty(self._count)
+        asked = [
+            {"seed": seed} | ({"options": given} if given else {})
+            for seed, given in zip(base._seeds, base._options, strict=True)
+        ]
+        try:
+            self._reset(batch, [(index, (), kwargs) for index, kwargs in enumerate(asked)])
+        except EnvError as error:
+            error.env = self._env
+            raise
+        base._reset_seeds()
+        base._reset_options()
+        self._observations.require_finite(batch)
+        return batch
+
+    def step(self, actions: np.ndarray) -> Outcome:
+        try:
+            outcome = self._step(actions)
+        except EnvError as error:
+            error.env = self._env
+            raise
+        self._observations.require_finite(outcome[0])
+        require_finite(outcome[1], "reward")
+        self._steps += 1
+        if self._steps % episodes.LONGEST_REPLAY == 0:
+            self._fold_rewards()
+        return outcome
+
+    def _step(self, actions: np.ndarray) -> Outcome:
+        batch, rewards, dones, infos = self._observations.empty(self._count), [], [], []
+        calls: list[Call] = [(index, (actions[index],), {}) for index in range(self._count)]
+        sent = [np.asarray(call[1][0], self._action_dtype).tobytes() for call in calls]  # An env may write over them.
+        for index, result in enumerate(self._results("step", calls)):
+            observation, reward, terminated, truncated, given = as_step(result)
+            done = bool(terminated or truncated)
+            info = {key: item if isinstance(item, IMMUTABLE) else copy.deepcopy(item) for key, item in given.items()}
+            info["TimeLimit.truncated"] = done and not terminated
+            self._observations.put(batch, index, observation, "terminal observation" if done else "observation")
+            if done:
+                final = each(lambda part, at=index: part[at : at + 1].copy(), batch)
+                self._observations.require_finite(final, "terminal observation", index)
+                info["terminal_observation"] = each(lambda part: part[0], final)
+            else:
+                self.episodes[index].record(sent[index], episodes.checksum(batch, index))
+            rewards.append(reward)
+            dones.append(done)
+            infos.append(info)
+        if any(dones):
+            self._reset(batch, [(index, (), {}) for index, done in enumerate(dones) if done])
+        if self._is_local:
+            self._base.buf_infos = infos
+        return batch, np.array(rewards, self._reward_dtype), np.array(dones), infos
+
+    def _fold_rewards(self) -> None:
+        for monitor in self._monitors:
+            if len(monitor.rewards) >= episodes.LONGEST_REPLAY:
+                monitor.rewards = FoldedRewards([sum(monitor.rewards)], len(monitor.rewards))
+
+
+class Batched:
+    """For any other vector env, which steps and resets its envs itself."""
+
+    def __init__(self, base: VecEnv) -> None:
+        self._base, self._count, self._observations = (
+            base,
+            base.num_envs,
+            Observations(base.observation_space, len(layers(base)) > 1),
+        )
+        self.episodes = [Episode() for _ in range(self._count)]
+
+    def reset(self) -> Any:
+        return self._observations.copied(self._base.reset(), self._count)
+
+    def step(self, actions: np.ndarray) -> Outcome:
+        observations, *columns, infos = self._base.step(actions)
+        for name, column in zip(("rewards", "dones", "infos"), (*columns, [None] * len(infos)), strict=True):
+            if np.size(column) != self._count:
+                raise EnvError(f"{np.size(column)} values", name, f"There must be one for each of {self._count} envs")
+        rewards, dones = np.array(columns[0]).reshape(-1), np.array(columns[1], bool).reshape(-1)
+        require_finite(rewards, "reward")
+        for index in dones.nonzero()[0].tolist():
+            if (final := infos[index].get("terminal_observation")) is not None:
+                self._observations.copied(final, 1, "terminal observation", index)
+            elif infos[index].get("TimeLimit.truncated"):
+                raise EnvError("nothing", "info['terminal_observation']", "A truncated episode needs one", index)
+        return self._observations.copied(observations, self._count), rewards, dones, infos
