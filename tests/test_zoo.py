@@ -1,7 +1,10 @@
 """rl-zoo3's stock commands, from a built wheel in an environment of its own, outside the checkout."""
 
 import os
+import re
+import shlex
 import site
+import sys
 import sysconfig
 import venv
 from argparse import Namespace
@@ -11,6 +14,8 @@ import gymnasium as gym
 import optuna
 import pytest
 import yaml
+from stable_baselines3.common.envs import BitFlippingEnv
+from torch import nn
 
 from sb3_td3x import TD3X, preset, zoo
 from tests.support import ROOT, python
@@ -83,7 +88,88 @@ def test_tuning_in_threads_and_training_from_a_trial(install, tmp_path):
     storage = optuna.storages.JournalStorage(optuna.storages.journal.JournalFileBackend(str(tmp_path / "study.log")))
     trial = optuna.load_study(study_name="study", storage=storage).trials[1]
     model = TD3X.load(next(tmp_path.glob("logs/td3x/*/Pendulum-v1.zip")))
-    assert (model.tau, model.gamma) == (trial.params["tau"], 1 - 1 / trial.params["horizon"])
+    assert (model.tau, model.gamma) == (trial.params["tau"], trial.params["gamma"])
+
+
+ENTRIES = """
+Pendulum-v1:
+  policy: MlpPolicy
+  n_timesteps: 12
+  gamma: 0.5
+  normalize: {norm_obs: false}
+  policy_kwargs: dict(net_arch=[8], activation_fn=nn.ELU, normalize_observations=True, n_critics=3)
+Bits-v0:
+  policy: MultiInputPolicy
+  n_timesteps: 12
+  replay_buffer_class: HerReplayBuffer
+  replay_buffer_kwargs: dict(copy_info_dict=True, n_sampled_goal=9)
+  policy_kwargs: {n_critics: 3}
+"""
+STUDY = ("--storage", "study.log", "--study-name", "study")
+
+
+@pytest.fixture
+def train(tmp_path, monkeypatch):
+    """Runs rl-zoo3's command in this process, and describes the model that it has trained."""
+    from rl_zoo3.train import train
+
+    def describe(model, *arguments, **options):
+        names = "gamma tau batch_size n_steps policy_delay target_policy_noise exploration_noise critic_learning_rate"
+        names += " policy_kwargs replay_buffer_kwargs"
+        found.update({name: getattr(model, name) for name in names.split()}, learning_rate=model.lr_schedule(1))
+        found["reward_gamma"] = getattr(model.get_vec_normalize_env(), "gamma", None)
+        return learn(model, *arguments, **options)
+
+    def run(task, *options):
+        common = ["--algo", "td3x", "--env", task, "--conf-file", "mine.yml", "--eval-episodes", "1"]
+        monkeypatch.setattr(sys, "argv", ["train", *common, *options])
+        found.clear()
+        train()
+        return dict(found)
+
+    zoo.register()
+    found, learn = {}, TD3X.learn
+    monkeypatch.setattr(TD3X, "learn", describe)
+    bits = gym.envs.registration.EnvSpec("Bits-v0", BitFlippingEnv, kwargs={"n_bits": 3, "continuous": True})
+    monkeypatch.setitem(gym.registry, bits.id, bits)
+    monkeypatch.chdir(tmp_path)
+    Path("mine.yml").write_text(ENTRIES)
+    return run
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("task", ["Pendulum-v1", "Bits-v0"])
+def test_trial_keeps_the_entry_and_can_be_repeated_in_each_way(train, capsys, task):
+    trial = train(task, *STUDY, "-optimize", "--n-trials", "1", "--no-optim-plots")
+    assert trial["policy_kwargs"]["n_critics"] == 3
+    assert trial["policy_kwargs"]["net_arch"] in ([64, 64], [256, 256], [400, 300])
+    if task == "Bits-v0":
+        assert trial["replay_buffer_kwargs"]["copy_info_dict"]
+        assert trial["replay_buffer_kwargs"]["n_sampled_goal"] <= 5
+    else:
+        assert trial["policy_kwargs"].items() >= {"activation_fn": nn.ELU, "normalize_observations": True}.items()
+        assert trial["reward_gamma"] == trial["gamma"] >= 0.95
+
+    pattern = r"(?s)Params: \n(.*)User Attributes: \n +options: ([^\n]*)"
+    lines, options = re.search(pattern, capsys.readouterr().out).groups()
+    assert shlex.split(options) == ["-params", *lines.replace(": ", ":").split()]
+    assert train(task, *shlex.split(options)) == trial
+    assert train(task, *STUDY, "--trial-id", "0") == trial
+    entries = yaml.safe_load(ENTRIES)
+    entries[task] |= yaml.safe_load(lines)
+    Path("mine.yml").write_text(yaml.safe_dump(entries))
+    assert train(task) == trial
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_trial_of_the_first_release_gives_the_model_that_it_trained(train):
+    storage = optuna.storages.JournalStorage(optuna.storages.journal.JournalFileBackend("study.log"))
+    params = {"horizon": 50.0, "layers": "400x300"}
+    ranges = {name: optuna.distributions.CategoricalDistribution([value]) for name, value in params.items()}
+    trial = optuna.trial.create_trial(params=params, distributions=ranges, value=0)
+    optuna.create_study(study_name="study", storage=storage).add_trials([trial, trial])
+    model = train("Pendulum-v1", *STUDY, "--trial-id", "1")
+    assert (model["gamma"], model["policy_kwargs"]) == (0.98, {"net_arch": [400, 300]})
 
 
 def test_start_up_imports_nothing_and_the_switch_turns_registration_off(install):
