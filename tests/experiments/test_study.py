@@ -1,10 +1,10 @@
 import json
-import os
+import multiprocessing
 import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import suppress
 
 import numpy as np
 import pandas as pd
@@ -16,8 +16,9 @@ from hypothesis import strategies as st
 from tqdm import tqdm
 
 from sb3_td3x.experiments.cli import main
-from sb3_td3x.experiments.study import factors, plan, plots, report, trial
+from sb3_td3x.experiments.study import document, factors, plan, plots, process, report, trial
 from sb3_td3x.experiments.study import run as runner
+from sb3_td3x.experiments.study.errors import RunError, StudyError
 from tests.support import ROOT
 
 RESULTS = ROOT / "docs/results"
@@ -131,6 +132,48 @@ def test_mistake_is_reported_by_key_before_anything_runs(tmp_path, good, bad, me
     assert list(tmp_path.iterdir()) == [file]
 
 
+@pytest.mark.parametrize(
+    ("section", "message"),
+    [
+        ('variants: {1: , "1": }', "variants: .*1 and '1' are the same"),
+        ('variants: {1e0: , "1.0": }', "1.0 and '1.0' are the same"),
+        ('variants: {<<: {1: }, "1": }', "are the same"),
+        ("variants: {1: , 1.0: }", "line 5: duplicate key: 1.0 equals 1 .*quotes"),
+        ("variants: {<<: {a: }, 1.1: , 1.10: }", "duplicate key: 1.10 equals 1.1 "),
+        ("variants: {1: , true: }", "duplicate key: true equals 1 "),
+        ('variants: {true: , "true": }', "variants: .*as True. Put it in quotes"),
+        ('factors: {2: {tau: 1}, "2": {gamma: 1}}', "factors: .*are the same"),
+        ('tasks: {3: , "3": }', "tasks: .*are the same"),
+        ('tasks: {Pendulum-v1: {published: {5: [1, 1], "5": [2, 2]}}}', "published: .*are the same"),
+        ("settings: {<<: {gamma: 1}, tau: 1, tau: 0}", "duplicate key: tau"),
+        ("settings: {tau: 2020-13-01}", "month"),
+        ("#" * document.MOST_BYTES, "at most 200,000 bytes"),
+        ("settings: " + "[" * 50_000, "line 5: .* 32 levels"),
+        ("a0: &a0 1\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}]\n" for n in range(2000)), "32 levels"),
+        ("a0: &a0 1\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n},' * 9}]\n" for n in range(20)), "2,000,000 char"),
+        ("a0: &a0 {}\n" + "".join(f"a{n + 1}: &a{n + 1} {{<<: [{f'*a{n},' * 9}]}}\n" for n in range(12)), "2,000,000"),
+        (f"settings: {{a: &a {'x' * 10_000}, b: [{'*a,' * 300}]}}", "2,000,000 char"),
+        ("settings: &loop {policy_kwargs: *loop}", "line 5: an alias stands inside"),
+        (f"seeds: {[*range(400)]}\nvariants: {dict.fromkeys(range(251), '')}".replace("''", ""), "100,000 runs"),
+        (f"seeds: {[*range(400)]}\nfactors: { {n: {'tau': 1} for n in range(128)} }", "100,000 runs"),
+        (f"factors: { {n: {'tau': 1} for n in range(256)} }", "at most 255 factors"),
+        ("steps: 1e15", "100,000 evaluations"),
+    ],
+    ids=lambda text: text[:40],
+)
+def test_clashing_names_and_excess_are_refused_before_any_model_is_built(tmp_path, monkeypatch, section, message):
+    monkeypatch.setattr(plan.Run, "build", lambda _: pytest.fail("A model was built."))
+    lines = ["steps: 9", "seeds: [0]", "tasks: [Pendulum-v1]", "variants: {one: }"]
+    lines = ["" if line.split()[0] in section else line for line in lines]
+    with pytest.raises(StudyError, match=message):
+        plan.read(write(tmp_path, "\n".join([*lines, section])))
+
+
+def test_names_in_quotes_stay_apart(tmp_path):
+    text = '{steps: 9, seeds: [0], tasks: [Pendulum-v1], variants: {1: , "1.0": , "true": , "01": }}'
+    assert [run.variant for run in plan.read(write(tmp_path, text))[1]] == ["1", "1.0", "true", "01"]
+
+
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_published_results_belong_to_their_study_files():
     digests = {(file.stem, str(run)): run.digest() for file in RESULTS.glob("*.yml") for run in plan.read(file)[1]}
@@ -158,10 +201,74 @@ def test_interrupted_run_resumes_from_its_checkpoint(tmp_path):
     assert [point | {"seconds": 0} for point in resumed] == [point | {"seconds": 0} for point in whole]
 
 
-def test_local_workers_do_not_trim_memory(monkeypatch):
-    monkeypatch.delenv("MALLOC_TRIM_THRESHOLD_", raising=False)
-    with ExitStack() as stack:
-        assert runner._connect(stack, None, 1).submit(os.getenv, "MALLOC_TRIM_THRESHOLD_").result() is None
+FRAGILE = """
+import ctypes, os, sys, time
+import gymnasium as gym
+from gymnasium.envs.classic_control import PendulumEnv
+
+def fork_and_exit():
+    if os.fork() == 0:  # A helper that outlives the run.
+        while not os.path.exists("over"):
+            time.sleep(0.1)
+    os._exit(3)
+
+ENDS = {
+    "Crash": lambda: ctypes.string_at(0),
+    "Fork": fork_and_exit,
+    "Exit": sys.exit,
+    "Trim": lambda: {}[os.getenv("MALLOC_TRIM_THRESHOLD_")],
+    "Hang": lambda: (open(f"{os.getpid()}.pid", "w").close(), time.sleep(600)),
+}
+
+class Fragile(PendulumEnv):
+    def __init__(self, end):
+        super().__init__()
+        self.end = end
+
+    def step(self, action):
+        print("stepping")
+        ENDS[self.end]()
+
+for end in ENDS:
+    gym.register(f"{end}-v0", Fragile, kwargs={"end": end})
+"""
+
+
+@pytest.fixture
+def fragile(tmp_path, monkeypatch):
+    """Gives the job of a run whose env ends it in the named way."""
+    (tmp_path / "fragile.py").write_text(FRAGILE)
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.chdir(tmp_path)
+    run = plan.read(write(tmp_path))[1][0]
+    yield lambda end: process.Job(run._replace(task=f"fragile:{end}-v0"), tmp_path, 0)
+    (tmp_path / "over").touch()
+
+
+@pytest.mark.parametrize(("end", "message"), [("Fork", "status 3"), ("Exit", "status 0"), ("Trim", r"KeyError\(None")])
+def test_run_reports_how_it_ended_and_does_not_trim_memory(fragile, monkeypatch, end, message):
+    monkeypatch.setenv("MALLOC_TRIM_THRESHOLD_", "65536")
+    with pytest.raises(RunError, match=message):
+        process.execute(fragile(end), id)
+
+
+def test_run_ends_with_its_worker(fragile, tmp_path):
+    worker = multiprocessing.get_context("fork").Process(target=process.execute, args=(fragile("Hang"), id))
+    worker.start()
+    wait_for(lambda: list(tmp_path.glob("*.pid")))
+    run = psutil.Process(int(next(tmp_path.glob("*.pid")).stem))
+    worker.kill()
+    worker.join()
+    with suppress(psutil.NoSuchProcess):
+        wait_for(lambda: run.status() == psutil.STATUS_ZOMBIE)
+
+
+def test_run_that_crashes_takes_no_other_with_it(fragile, tmp_path, capsys):
+    text = "{steps: 9, seeds: [0], eval_episodes: 1, tasks: ['fragile:Crash-v0', Pendulum-v1], variants: {one: }}"
+    with pytest.raises(SystemExit, match="1 of 2 runs failed"):
+        main(["study", str(write(tmp_path, text)), "--workers", "1"])
+    assert "Crash-v0, seed 0: its process was ended by signal 11" in capsys.readouterr().out
+    assert set(read_results(tmp_path)["task"]) == {"Pendulum-v1"}
 
 
 def test_resumed_steps_count_as_progress_but_not_as_speed():
@@ -278,7 +385,7 @@ def test_each_factors_gain_is_recovered_from_whole_sets_of_runs(tmp_path):
     ],
 )
 def test_mistake_in_a_factor_is_reported_by_key(tmp_path, good, bad, message):
-    with pytest.raises(plan.StudyError, match=message):
+    with pytest.raises(StudyError, match=message):
         plan.read(write(tmp_path, FACTORS.replace(good, bad)))
 
 
@@ -286,8 +393,8 @@ def test_local_study_reports_a_failure_keeps_the_rest_and_skips_it_next_time(tmp
     listening, write_report = set(), report.write
 
     def look_and_write(*arguments):
-        for process in (psutil.Process(), *psutil.Process().children(recursive=True)):
-            listening.update(link.laddr.ip for link in process.net_connections() if link.status == "LISTEN")
+        for one in (psutil.Process(), *psutil.Process().children(recursive=True)):
+            listening.update(link.laddr.ip for link in one.net_connections() if link.status == "LISTEN")
         return write_report(*arguments)
 
     monkeypatch.setattr(report, "write", look_and_write)
@@ -342,8 +449,8 @@ def test_cluster_survives_a_killed_worker_and_needs_no_shared_disk(tmp_path, mon
             processes[1].kill()
             study.result(timeout=300)
         finally:
-            for process in processes:
-                process.kill()
-                process.wait()
+            for one in processes:
+                one.kill()
+                one.wait()
     assert read_results(tmp_path)["return"].tolist() == pytest.approx(serial_returns(file), rel=1e-12)
     assert not list((tmp_path / "second").rglob("*.zip"))

@@ -8,12 +8,12 @@ from typing import Annotated, Any, NamedTuple, NoReturn
 import gymnasium as gym
 import pydantic
 from pydantic import BeforeValidator, Field, FiniteFloat, NonNegativeFloat, NonNegativeInt, PositiveInt
-from ruamel.yaml import YAML, YAMLError
 from stable_baselines3.common.utils import LinearSchedule
 from torch import nn
 
 from sb3_td3x import TD3X, preset
-from sb3_td3x.experiments.study import factors
+from sb3_td3x.experiments.study import document, factors
+from sb3_td3x.experiments.study.errors import StudyError
 from sb3_td3x.settings import written_schedules
 
 # Names go into spreadsheets, Markdown and plots, where these characters mean nothing special.
@@ -21,10 +21,26 @@ Name = Annotated[str, Field(pattern=r"^[A-Za-z0-9][\w .,:/=+-]*$")]
 Seed = Annotated[int, Field(ge=0, lt=2**31)]
 EmptyIfBlank = BeforeValidator(lambda value: {} if value is None else value)
 RESERVED = ("env", "seed")
+MOST_RUNS = 100_000
+MOST_FACTORS = 255
+MOST_EVALUATIONS = 100_000  # In one run.
 
 
-class StudyError(Exception):
-    """A mistake in the study file, or a conflict with stored results."""
+def _keys_stay_apart(written: Any, validate: pydantic.ValidatorFunctionWrapHandler) -> Any:
+    """Validation gives 1 and "1" the same type, and would keep only the last of them."""
+    if isinstance(written, dict) and (words := [key for key in written if key is None or isinstance(key, bool)]):
+        raise ValueError(f"YAML reads one of these keys as {words[0]}. Put it in quotes")
+    validated = validate(written)
+    if len(validated) < len(written):
+        seen: dict[Any, Any] = {}
+        for key, value in written.items():
+            (name,) = validate({key: value})
+            if seen.setdefault(name, key) is not key:
+                raise ValueError(f"{seen[name]!r} and {key!r} are the same key. Rename or remove one")
+    return validated
+
+
+KeysApart = pydantic.WrapValidator(_keys_stay_apart)
 
 
 class Section(pydantic.BaseModel, extra="forbid", coerce_numbers_to_str=True):
@@ -42,7 +58,8 @@ class Section(pydantic.BaseModel, extra="forbid", coerce_numbers_to_str=True):
 
 class Task(Section):
     reference: float | None = Field(None, gt=0)
-    published: dict[NonNegativeInt, tuple[FiniteFloat, NonNegativeFloat]] = {}  # By step: a mean and its deviation.
+    # By step: a mean and its deviation.
+    published: Annotated[dict[NonNegativeInt, tuple[FiniteFloat, NonNegativeFloat]], KeysApart] = {}
     value_episodes: int = Field(0, ge=0)
 
 
@@ -62,9 +79,9 @@ class Study(Section):
     seeds: list[Seed] = Field(min_length=1)
     eval_every: PositiveInt = 10_000
     eval_episodes: PositiveInt = 10
-    tasks: dict[Name, Annotated[Task, EmptyIfBlank]] = Field(min_length=1)
-    variants: dict[Name, Annotated[Variant, EmptyIfBlank]] = Field(min_length=1)
-    factors: dict[Name, Annotated[dict[str, Any], Field(min_length=1)]] = {}
+    tasks: Annotated[dict[Name, Annotated[Task, EmptyIfBlank]], KeysApart] = Field(min_length=1)
+    variants: Annotated[dict[Name, Annotated[Variant, EmptyIfBlank]], KeysApart] = Field(min_length=1)
+    factors: Annotated[dict[Name, Annotated[dict[str, Any], Field(min_length=1)]], KeysApart] = {}
 
     @pydantic.field_validator("tasks", mode="before")
     @classmethod
@@ -76,6 +93,8 @@ class Study(Section):
     def _change_one_variant(cls, factors: dict[str, Any], info: pydantic.ValidationInfo) -> dict[str, Any]:
         if factors and len(info.data.get("variants", ())) > 1:
             raise ValueError("factors are changes to one variant, and this study has several")
+        if len(factors) > MOST_FACTORS:
+            raise ValueError(f"a study may have at most {MOST_FACTORS} factors, got {len(factors)}")
         return factors
 
 
@@ -156,16 +175,39 @@ def _check(run: Run, key: str) -> None:
         raise StudyError(f"{key} on tasks.{run.task}: {error}") from error
 
 
-def _runs(study: Study, name: str, task_name: str) -> list[Run]:
-    """All the runs of one variant on one task."""
-    if task_name not in study.tasks:
-        raise StudyError(f"variants.{name}.tasks: {task_name} is not one of the study's tasks")
+class _Cell(NamedTuple):
+    """One variant on one task."""
+
+    variant: str
+    task: str
+    steps: int
+    seeds: list[int]
+
+
+def _cells(study: Study) -> list[_Cell]:
+    """What the study asks for. It builds nothing, so a study that is too large is refused at once."""
+    cells, runs = [], 0
+    combinations = len(factors.combinations(len(study.factors), mirrored=False))
+    for name, variant in study.variants.items():
+        for task_name in dict.fromkeys(variant.tasks or study.tasks):
+            if (task := study.tasks.get(task_name)) is None:
+                raise StudyError(f"variants.{name}.tasks: {task_name} is not one of the study's tasks")
+            if (steps := variant.steps or task.steps or study.steps) is None:
+                raise StudyError(f"steps: not given for {name} on {task_name}")
+            if steps > MOST_EVALUATIONS * study.eval_every:
+                raise StudyError(f"eval_every: {name} on {task_name} has more than {MOST_EVALUATIONS:,} evaluations")
+            cells.append(_Cell(name, task_name, steps, variant.seeds or task.seeds or study.seeds))
+            runs += combinations * len(cells[-1].seeds)
+            if runs > MOST_RUNS:
+                raise StudyError(f"a study may have at most {MOST_RUNS:,} runs. Split it into several files")
+    return cells
+
+
+def _runs(study: Study, cell: _Cell) -> list[Run]:
+    name, task_name, steps, seeds = cell
     variant, task = study.variants[name], study.tasks[task_name]
-    if (steps := variant.steps or task.steps or study.steps) is None:
-        raise StudyError(f"steps: not given for {name} on {task_name}")
     base = _as_written(preset(variant.preset)) if variant.preset else {}
     settings = _merged(base, study.settings, task.settings, variant.settings)
-    seeds = variant.seeds or task.seeds or study.seeds
     run = Run(name, task_name, seeds[0], steps, study.eval_every, study.eval_episodes, task.value_episodes, settings)
     _check(run, f"variants.{name}")
     kinds = _combinations(study, run) if study.factors else [run]
@@ -175,13 +217,8 @@ def _runs(study: Study, name: str, task_name: str) -> list[Run]:
 def read(path: Path) -> tuple[Study, list[Run]]:
     """The study, and its runs in the order in which they are reported."""
     try:
-        study = Study.model_validate(YAML(typ="safe", pure=True).load(path))
-    except (OSError, YAMLError) as error:
-        raise StudyError(str(error)) from error
+        study = Study.model_validate(document.load(path))
     except pydantic.ValidationError as error:
         faults = [f"{'.'.join(map(str, fault['loc'])) or 'the file'}: {fault['msg']}" for fault in error.errors()]
         raise StudyError("\n".join(faults)) from error
-    pairs = [
-        (name, task) for name, variant in study.variants.items() for task in dict.fromkeys(variant.tasks or study.tasks)
-    ]
-    return study, [run for pair in pairs for run in _runs(study, *pair)]
+    return study, [run for cell in _cells(study) for run in _runs(study, cell)]

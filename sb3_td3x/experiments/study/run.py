@@ -13,14 +13,13 @@ import dask
 from distributed import Client, LocalCluster, as_completed, get_worker
 from tqdm import tqdm
 
-from sb3_td3x.experiments.study import plan, report, trial
-from sb3_td3x.experiments.study.plan import Run, StudyError
+from sb3_td3x.experiments.study import plan, process, report, trial
+from sb3_td3x.experiments.study.errors import RunError, StudyError
+from sb3_td3x.experiments.study.plan import Run
 from sb3_td3x.experiments.study.trial import Point
 from sb3_td3x.persistence.files import replacing
 
 SAVE_SECONDS = 60.0
-# By default Dask has malloc hand large blocks straight back, so each large temporary array faults its pages in anew.
-UNTRIMMED = {"distributed.nanny.pre-spawn-environ.MALLOC_TRIM_THRESHOLD_": None}
 # By default Dask samples each worker every few milliseconds for its dashboard, on the cores that are training.
 UNWATCHED = {
     "distributed.worker.profile.enabled": False,
@@ -30,8 +29,11 @@ UNWATCHED = {
 }
 
 
-def _work(run: Run, folder: Path, save_seconds: float, topic: str) -> list[Point]:
-    return trial.execute(run, folder, save_seconds, lambda step: get_worker().log_event(topic, [str(run), step]))
+def _work(job: process.Job, topic: str) -> list[Point] | RunError:
+    try:
+        return process.execute(job, lambda step: get_worker().log_event(topic, [str(job.run), step]))
+    except RunError as error:
+        return error  # If it were raised, Dask would log it with the whole job.
 
 
 def _remove_checkpoint(run: Run, folder: Path) -> None:
@@ -44,7 +46,7 @@ def _connect(stack: ExitStack, scheduler: str | None, workers: int) -> Client:
             return stack.enter_context(Client(scheduler))
         except (OSError, ValueError) as error:
             raise StudyError(f"--scheduler: {error}") from error
-    stack.enter_context(dask.config.set(UNTRIMMED | UNWATCHED))
+    stack.enter_context(dask.config.set(UNWATCHED))
     options: dict[str, Any] = {"threads_per_worker": 1, "memory_limit": 0, "silence_logs": logging.ERROR}
     options |= {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "scheduler_kwargs": {"dashboard": False}}
     return stack.enter_context(Client(stack.enter_context(LocalCluster(n_workers=workers, **options))))
@@ -58,23 +60,23 @@ def _advance(bar: tqdm, reached: dict[str, int], event: tuple[float, list[Any]])
     bar.update(sum(reached.values()) - bar.n)
 
 
-def _outcomes(client: Client, runs: list[Run], folder: Path) -> Iterator[tuple[Run, list[Point] | BaseException]]:
+def _outcomes(client: Client, runs: list[Run], folder: Path) -> Iterator[tuple[Run, list[Point] | RunError]]:
     """Each run with its points, or with what stopped it. The checkpoint goes once the caller has taken the points."""
     topic = uuid.uuid4().hex
     with tqdm(total=sum(run.steps for run in runs), unit="step", unit_scale=True, smoothing=0) as bar:
         client.subscribe_topic(topic, partial(_advance, bar, {}))
         futures = {
-            client.submit(_work, run, folder, SAVE_SECONDS, topic, priority=-place, pure=False): run
+            client.submit(_work, process.Job(run, folder, SAVE_SECONDS), topic, priority=-place, pure=False): run
             for place, run in enumerate(runs)
         }
         for future in as_completed(futures):
             run = futures.pop(future)
             try:
-                points = future.result()
+                outcome = future.result()
             except Exception as error:  # Whatever it was, the other runs go on.
-                yield run, error
-            else:
-                yield run, points
+                outcome = RunError(repr(error))
+            yield run, outcome
+            if not isinstance(outcome, RunError):
                 client.run(_remove_checkpoint, run, folder, on_error="ignore")
             future.release()  # Or Dask would run it again if its worker died.
 
@@ -96,15 +98,15 @@ def run(file: Path, output: Path | None, scheduler: str | None, workers: int, ch
         study, runs = plan.read(file)
         store = _read_store(store_path, runs)
         waiting = [run for run in runs if str(run) not in store]
-        seeds = [run.seed for run in runs]
-        waiting.sort(key=lambda run: seeds.index(run.seed))  # So every variant and task soon has a result.
+        places = {seed: place for place, seed in enumerate(dict.fromkeys(run.seed for run in runs))}
+        waiting.sort(key=lambda run: places[run.seed])  # So every variant and task soon has a result.
         print(f"{len(runs) - len(waiting)} of {len(runs)} runs are finished already.")
         with ExitStack() as stack:
             client = _connect(stack, scheduler, min(workers, len(waiting))) if waiting else None
             for run, outcome in _outcomes(client, waiting, checkpoints) if client else ():
-                if isinstance(outcome, BaseException):
+                if isinstance(outcome, RunError):
                     failures += 1
-                    tqdm.write(f"Failed: {run}: {outcome!r}")
+                    tqdm.write(f"Failed: {run}: {outcome}")
                     continue
                 store[str(run)] = {"digest": run.digest(), "points": outcome}
                 with replacing(store_path, ".json") as draft:

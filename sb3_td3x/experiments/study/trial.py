@@ -1,6 +1,5 @@
 """One run of a study: train, evaluate at intervals, and keep a checkpoint on this machine's disk."""
 
-import threading
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -18,7 +17,6 @@ from sb3_td3x.experiments.study.plan import Run
 
 Point = dict[str, float]  # "step", "return", "seconds" and, where values are measured, "estimated" and "true".
 EVALUATION_SEEDS = 2**31  # Added to the run's seed, and so never a training seed.
-_building = threading.Lock()  # First weights come from torch's global generator, which a worker's threads share.
 
 
 def checkpoint_path(run: Run, folder: Path) -> Path:
@@ -73,8 +71,7 @@ def execute(run: Run, folder: Path, save_seconds: float, report: Callable[[int],
     """
     torch.set_num_threads(1)
     path, device = checkpoint_path(run, folder), run.settings.get("device", "cpu")
-    with _building:
-        model: Any = TD3X.load_checkpoint(path, run.task, device) if path.exists() else run.build()
+    model: Any = TD3X.load_checkpoint(path, run.task, device) if path.exists() else run.build()
     recorder = _Recorder(run, path, save_seconds, report)
     model.learn(run.steps - model.num_timesteps, recorder, reset_num_timesteps=False)
     model.env.close()
