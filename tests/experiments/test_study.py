@@ -1,5 +1,6 @@
 import json
 import multiprocessing
+import shutil
 import subprocess
 import sys
 import time
@@ -16,7 +17,7 @@ from hypothesis import strategies as st
 from tqdm import tqdm
 
 from sb3_td3x.experiments.cli import main
-from sb3_td3x.experiments.study import document, factors, plan, plots, process, report, trial
+from sb3_td3x.experiments.study import document, factors, imports, plan, plots, process, report, trial
 from sb3_td3x.experiments.study import run as runner
 from sb3_td3x.experiments.study.errors import RunError, StudyError
 from tests.support import ROOT
@@ -49,6 +50,14 @@ factors:
 """
 
 
+@pytest.fixture(autouse=True)
+def forget_own_code(monkeypatch):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    yield
+    for name in ("fragile", "mine", "parts", "parts.plant"):
+        sys.modules.pop(name, None)
+
+
 def write(folder, text=STUDY):
     (folder / "trial.yml").write_bytes(text.encode() if isinstance(text, str) else text)
     return folder / "trial.yml"
@@ -77,7 +86,7 @@ def test_seeds_of_a_variant_or_a_task_replace_the_studys(tmp_path):
 def test_every_variant_starts_before_any_second_seed(tmp_path, monkeypatch):
     started = []
     monkeypatch.setattr(runner, "_connect", lambda *_: "a client")
-    monkeypatch.setattr(runner, "_outcomes", lambda _client, runs, _folder: started.extend(runs) or ())
+    monkeypatch.setattr(runner, "_outcomes", lambda _client, runs, *_: started.extend(runs) or ())
     main(["study", str(write(tmp_path))])
     assert [run.seed for run in started] == [3, 3, 4, 4]
 
@@ -238,10 +247,10 @@ for end in ENDS:
 def fragile(tmp_path, monkeypatch):
     """Gives the job of a run whose env ends it in the named way."""
     (tmp_path / "fragile.py").write_text(FRAGILE)
-    monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.chdir(tmp_path)
     run = plan.read(write(tmp_path))[1][0]
-    yield lambda end: process.Job(run._replace(task=f"fragile:{end}-v0"), tmp_path, 0)
+    code = imports.OwnCode([tmp_path], {})
+    yield lambda end: process.Job(run._replace(env=run.env._replace(source=f"fragile:{end}-v0")), tmp_path, 0, code)
     (tmp_path / "over").touch()
 
 
@@ -269,6 +278,127 @@ def test_run_that_crashes_takes_no_other_with_it(fragile, tmp_path, capsys):
         main(["study", str(write(tmp_path, text)), "--workers", "1"])
     assert "Crash-v0, seed 0: its process was ended by signal 11" in capsys.readouterr().out
     assert set(read_results(tmp_path)["task"]) == {"Pendulum-v1"}
+
+
+MINE = """
+import torch
+from stable_baselines3.common.buffers import ReplayBuffer
+from stable_baselines3.common.torch_layers import FlattenExtractor
+from sb3_td3x import MlpPolicy
+
+class Policy(MlpPolicy): ...
+class Buffer(ReplayBuffer): ...
+class Curve(torch.nn.Tanh): ...
+
+class Halved(FlattenExtractor):
+    def forward(self, observations):
+        return super().forward(observations) / 2
+
+def rate(left):
+    return 1e-3 * left**2
+
+def tenfold(reward):
+    return 10 * reward
+"""
+PLANT = """
+from gymnasium.envs.classic_control import PendulumEnv
+
+class Plant(PendulumEnv):
+    def __init__(self, wage):
+        super().__init__()
+        self.wage = wage
+
+    def step(self, action):
+        observation, _, *rest = super().step(action)
+        return observation, self.wage + 1e-3 * float(action[0]), *rest
+"""
+OWN = """\
+steps: 60
+seeds: [0]
+eval_every: 20
+eval_episodes: 1
+env_kwargs: {max_episode_steps: 7, wage: 1}
+wrappers: [gymnasium.wrappers:TimeAwareObservation]
+tasks:
+  rich:
+    env: parts.plant:Plant
+    env_kwargs: {wage: 3}
+    wrappers:
+      - gymnasium.wrappers:TransformReward: {func: mine:tenfold}
+variants:
+  own:
+    wrappers:
+      - gymnasium.wrappers:ClipReward: {min_reward: 5}
+    settings:
+      learning_starts: 10
+      batch_size: 8
+      learning_rate: mine:rate
+      policy: mine:Policy
+      replay_buffer_class: mine:Buffer
+      policy_kwargs: {net_arch: [8], features_extractor_class: mine:Halved, activation_fn: mine:Curve}
+"""
+
+
+@pytest.fixture
+def own(tmp_path, monkeypatch):
+    """A study with one module beside it, and a package in the current folder."""
+    for name, text in {"study/mine.py": MINE, "here/parts/__init__.py": "", "here/parts/plant.py": PLANT}.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    monkeypatch.chdir(tmp_path / "here")
+    return write(tmp_path / "study", OWN)
+
+
+def test_classes_come_by_import_path(own):
+    model = plan.read(own)[1][0].build()
+    parts = model.policy, model.replay_buffer, model.actor.features_extractor, model.actor.mu[1]
+    assert [type(part).__name__ for part in parts] == ["Policy", "Buffer", "Halved", "Curve"]
+    assert (model.lr_schedule(0.5), model.observation_space.shape) == (2.5e-4, (4,))
+
+
+def test_own_code_runs_on_workers_and_in_evaluation(own):
+    main(["study", str(own), "--workers", "1"])
+    assert read_results(own.parent)["return"].tolist() == pytest.approx([7 * 3 * 10] * 4, abs=0.2)
+
+
+def test_own_code_resumes_on_a_worker_that_lacks_its_folders(own, tmp_path):
+    run, steps = plan.read(own)[1][0], []
+    code = imports.OwnCode.imported_from(imports.folders_of(own))
+    assert code.sources.keys() == {"mine.py", "parts/__init__.py", "parts/plant.py"}
+    whole = trial.execute(run, tmp_path / "whole", np.inf, id)
+    with pytest.raises(ZeroDivisionError):
+        trial.execute(run, tmp_path, 0, lambda step: 1 / (step - 20))
+    shutil.rmtree("parts")
+    shutil.rmtree(own.parent)
+    resumed = process.execute(process.Job(run, tmp_path, 0, code), steps.append)
+    assert steps == [40, 60]
+    assert [point["return"] for point in resumed] == [point["return"] for point in whole]
+
+
+@pytest.mark.parametrize(
+    ("old", "new"), [("wage: 3", "wage: 4"), ("min_reward: 5", "min_reward: 6"), ("mine:tenfold", "mine:rate")]
+)
+def test_env_is_part_of_a_runs_digest(own, old, new):
+    assert len({plan.read(write(own.parent, text))[1][0].digest() for text in (OWN, OWN.replace(old, new))}) == 2
+
+
+@pytest.mark.parametrize(
+    ("good", "bad", "message"),
+    [
+        ("mine:Policy", "yours:Policy", "variants.own.*cannot import yours:Policy.*No module"),
+        ("mine:Halved", "mine:Halfed", "cannot import mine:Halfed.*no attribute"),
+        ("plant:Plant", "plant:Plan", "tasks.rich: cannot import parts.plant:Plan"),
+        ("parts.plant", "parts.plan", "tasks.rich: No module"),
+        ("wage: 3", "wages: 3", "tasks.rich.*wages"),
+        ("wrappers:TimeAware", "wrappers.TimeAware", "Write it as module:Name"),
+        ("{min_reward: 5}", "{least: 5}", "variants.own.*least"),
+        ("{min_reward: 5}", "5", "variants.own.wrappers.0"),
+        ("{min_reward: 5}", "\n        min_reward: 5", "variants.own.wrappers.0.*a wrapper is"),
+    ],
+)
+def test_mistake_in_own_code_is_reported_by_key(own, good, bad, message):
+    with pytest.raises(StudyError, match=message):
+        plan.read(write(own.parent, OWN.replace(good, bad)))
 
 
 def test_resumed_steps_count_as_progress_but_not_as_speed():

@@ -12,7 +12,8 @@ from stable_baselines3.common.utils import LinearSchedule
 from torch import nn
 
 from sb3_td3x import TD3X, preset
-from sb3_td3x.experiments.study import document, factors
+from sb3_td3x.experiments.study import document, factors, imports
+from sb3_td3x.experiments.study.envs import Recipe, Wrapper
 from sb3_td3x.experiments.study.errors import StudyError
 from sb3_td3x.settings import written_schedules
 
@@ -40,6 +41,15 @@ def _keys_stay_apart(written: Any, validate: pydantic.ValidatorFunctionWrapHandl
     return validated
 
 
+def _as_wrapper(written: Any) -> Any:
+    if isinstance(written, str):
+        return written, {}
+    if isinstance(written, dict) and len(written) == 1:
+        ((path, arguments),) = written.items()
+        return path, {} if arguments is None else arguments
+    raise ValueError("a wrapper is module:Name, or {module:Name: {its arguments}}")
+
+
 KeysApart = pydantic.WrapValidator(_keys_stay_apart)
 
 
@@ -47,6 +57,8 @@ class Section(pydantic.BaseModel, extra="forbid", coerce_numbers_to_str=True):
     steps: PositiveInt | None = None
     seeds: list[Seed] = Field([], min_length=1)
     settings: Annotated[dict[str, Any], EmptyIfBlank] = {}
+    env_kwargs: Annotated[dict[str, Any], EmptyIfBlank] = {}
+    wrappers: list[Annotated[Wrapper, BeforeValidator(_as_wrapper)]] = []
 
     @pydantic.field_validator("seeds")
     @classmethod
@@ -57,6 +69,7 @@ class Section(pydantic.BaseModel, extra="forbid", coerce_numbers_to_str=True):
 
 
 class Task(Section):
+    env: str = ""
     reference: float | None = Field(None, gt=0)
     # By step: a mean and its deviation.
     published: Annotated[dict[NonNegativeInt, tuple[FiniteFloat, NonNegativeFloat]], KeysApart] = {}
@@ -99,7 +112,7 @@ class Study(Section):
 
 
 def _as_written(value: Any) -> Any:
-    """A preset's value in the form that a study file would give it. ``Run.build`` turns it back."""
+    """A preset's value in the form that a study file would give it. ``Run.arguments`` turns it back."""
     if isinstance(value, dict):
         return {key: _as_written(inner) for key, inner in value.items()}
     if isinstance(value, LinearSchedule):
@@ -122,22 +135,28 @@ class Run(NamedTuple):
     eval_episodes: int
     value_episodes: int
     settings: dict[str, Any]
+    env: Recipe
 
     def __str__(self) -> str:
         return f"{self.variant} on {self.task}, seed {self.seed}"
 
     def digest(self) -> str:
-        return hashlib.sha256(json.dumps(self, sort_keys=True, default=_refuse).encode()).hexdigest()[:16]
+        # An env that is just the task's name is left out, so that results from version 0.1 keep their digests.
+        fields = self[:-1] if self.env == Recipe(self.task, {}, []) else self
+        return hashlib.sha256(json.dumps(fields, sort_keys=True, default=_refuse).encode()).hexdigest()[:16]
+
+    def arguments(self) -> dict[str, Any]:
+        """The settings as ``TD3X`` takes them. This imports the modules that they name."""
+        arguments = {"device": "cpu"} | imports.resolved(self.settings)
+        options = arguments.get("policy_kwargs")
+        if isinstance(options, dict) and isinstance(options.get("activation_fn"), str):
+            options["activation_fn"] = getattr(nn, options["activation_fn"])
+        return arguments | written_schedules(arguments)
 
     def build(self) -> TD3X:
-        env, settings = gym.make(self.task), _merged({"device": "cpu"}, self.settings)
-        settings.setdefault(
-            "policy", "MultiInputPolicy" if isinstance(env.observation_space, gym.spaces.Dict) else "MlpPolicy"
-        )
-        if "activation_fn" in (options := settings.get("policy_kwargs", {})):
-            options["activation_fn"] = getattr(nn, options["activation_fn"])
-        settings |= written_schedules(settings)
-        return TD3X(env=env, seed=self.seed, **settings)
+        arguments, env = self.arguments(), self.env.make()
+        policy = "MultiInputPolicy" if isinstance(env.observation_space, gym.spaces.Dict) else "MlpPolicy"
+        return TD3X(env=env, seed=self.seed, **{"policy": policy} | arguments)
 
 
 def _merged(*layers: dict[str, Any]) -> dict[str, Any]:
@@ -171,8 +190,9 @@ def _check(run: Run, key: str) -> None:
         run.build().get_env().close()  # type: ignore[union-attr]
     except (gym.error.Error, ImportError) as error:
         raise StudyError(f"tasks.{run.task}: {error}") from error
-    except (ValueError, TypeError, AssertionError, AttributeError) as error:
-        raise StudyError(f"{key} on tasks.{run.task}: {error}") from error
+    except Exception as error:  # The user's own classes may raise anything.
+        text = error if isinstance(error, ValueError | TypeError) else f"{type(error).__name__}: {error}"
+        raise StudyError(f"{key} on tasks.{run.task}: {text}") from error
 
 
 class _Cell(NamedTuple):
@@ -208,14 +228,18 @@ def _runs(study: Study, cell: _Cell) -> list[Run]:
     variant, task = study.variants[name], study.tasks[task_name]
     base = _as_written(preset(variant.preset)) if variant.preset else {}
     settings = _merged(base, study.settings, task.settings, variant.settings)
-    run = Run(name, task_name, seeds[0], steps, study.eval_every, study.eval_episodes, task.value_episodes, settings)
+    env_kwargs = study.env_kwargs | task.env_kwargs | variant.env_kwargs
+    env = Recipe(task.env or task_name, env_kwargs, study.wrappers + task.wrappers + variant.wrappers)
+    evaluation = study.eval_every, study.eval_episodes, task.value_episodes
+    run = Run(name, task_name, seeds[0], steps, *evaluation, settings, env)
     _check(run, f"variants.{name}")
     kinds = _combinations(study, run) if study.factors else [run]
     return [kind._replace(seed=seed) for kind in kinds for seed in seeds]
 
 
 def read(path: Path) -> tuple[Study, list[Run]]:
-    """The study, and its runs in the order in which they are reported."""
+    """The study, and its runs in the order in which they are reported. From now on, its modules can be imported."""
+    imports.look_in(imports.folders_of(path))
     try:
         study = Study.model_validate(document.load(path))
     except pydantic.ValidationError as error:

@@ -19,6 +19,7 @@ from typing import Any, NamedTuple
 
 from sb3_td3x.experiments.study import trial
 from sb3_td3x.experiments.study.errors import RunError
+from sb3_td3x.experiments.study.imports import OwnCode
 from sb3_td3x.experiments.study.plan import Run
 
 
@@ -26,6 +27,7 @@ class Job(NamedTuple):
     run: Run
     checkpoints: Path
     save_seconds: float
+    code: OwnCode
 
 
 def _environment() -> dict[str, str]:
@@ -74,7 +76,8 @@ def serve(worker: int) -> None:
 
     try:
         job = pickle.load(sys.stdin.buffer)
-        reply(points=trial.execute(job.run, job.checkpoints, job.save_seconds, lambda step: reply(step=step)))
+        with job.code.importable():
+            reply(points=trial.execute(job.run, job.checkpoints, job.save_seconds, lambda step: reply(step=step)))
     except Exception as error:
         traceback.print_exc()
         reply(error=repr(error))

@@ -13,7 +13,7 @@ import dask
 from distributed import Client, LocalCluster, as_completed, get_worker
 from tqdm import tqdm
 
-from sb3_td3x.experiments.study import plan, process, report, trial
+from sb3_td3x.experiments.study import imports, plan, process, report, trial
 from sb3_td3x.experiments.study.errors import RunError, StudyError
 from sb3_td3x.experiments.study.plan import Run
 from sb3_td3x.experiments.study.trial import Point
@@ -60,13 +60,15 @@ def _advance(bar: tqdm, reached: dict[str, int], event: tuple[float, list[Any]])
     bar.update(sum(reached.values()) - bar.n)
 
 
-def _outcomes(client: Client, runs: list[Run], folder: Path) -> Iterator[tuple[Run, list[Point] | RunError]]:
+def _outcomes(
+    client: Client, runs: list[Run], folder: Path, code: imports.OwnCode
+) -> Iterator[tuple[Run, list[Point] | RunError]]:
     """Each run with its points, or with what stopped it. The checkpoint goes once the caller has taken the points."""
     topic = uuid.uuid4().hex
     with tqdm(total=sum(run.steps for run in runs), unit="step", unit_scale=True, smoothing=0) as bar:
         client.subscribe_topic(topic, partial(_advance, bar, {}))
         futures = {
-            client.submit(_work, process.Job(run, folder, SAVE_SECONDS), topic, priority=-place, pure=False): run
+            client.submit(_work, process.Job(run, folder, SAVE_SECONDS, code), topic, priority=-place, pure=False): run
             for place, run in enumerate(runs)
         }
         for future in as_completed(futures):
@@ -96,6 +98,7 @@ def run(file: Path, output: Path | None, scheduler: str | None, workers: int, ch
     store_path = Path(f"{stem}_runs.json")
     try:
         study, runs = plan.read(file)
+        code = imports.OwnCode.imported_from(imports.folders_of(file))
         store = _read_store(store_path, runs)
         waiting = [run for run in runs if str(run) not in store]
         places = {seed: place for place, seed in enumerate(dict.fromkeys(run.seed for run in runs))}
@@ -103,7 +106,7 @@ def run(file: Path, output: Path | None, scheduler: str | None, workers: int, ch
         print(f"{len(runs) - len(waiting)} of {len(runs)} runs are finished already.")
         with ExitStack() as stack:
             client = _connect(stack, scheduler, min(workers, len(waiting))) if waiting else None
-            for run, outcome in _outcomes(client, waiting, checkpoints) if client else ():
+            for run, outcome in _outcomes(client, waiting, checkpoints, code) if client else ():
                 if isinstance(outcome, RunError):
                     failures += 1
                     tqdm.write(f"Failed: {run}: {outcome}")

@@ -14,6 +14,7 @@ from stable_baselines3.common.vec_env import VecEnv
 from sb3_td3x import TD3X
 from sb3_td3x.callbacks.value_bias import measure_values
 from sb3_td3x.experiments.study.plan import Run
+from sb3_td3x.settings import SCHEDULED
 
 Point = dict[str, float]  # "step", "return", "seconds" and, where values are measured, "estimated" and "true".
 EVALUATION_SEEDS = 2**31  # Added to the run's seed, and so never a training seed.
@@ -42,7 +43,8 @@ class _Recorder(BaseCallback):
 
     def _on_training_start(self) -> None:
         self.points: list[Point] = vars(self.model).setdefault("study_points", [])  # So it is in the checkpoint.
-        self.env = self.model._wrap_env(make_vec_env(self.run.task))
+        # Without a seed this would draw one from NumPy's global generator, which SB3's buffers sample with.
+        self.env = self.model._wrap_env(make_vec_env(self.run.env.make, seed=0))
         self.resumed_at = self.saved_at = time.monotonic()
 
     def _on_rollout_start(self) -> None:
@@ -63,6 +65,12 @@ class _Recorder(BaseCallback):
         self.env.close()
 
 
+def _resume(run: Run, path: Path) -> TD3X:
+    arguments = run.arguments()  # A saved class is found only once its module has been imported.
+    schedules = {name: arguments[name] for name in SCHEDULED if callable(arguments.get(name))}  # As code, not as saved.
+    return TD3X.load_checkpoint(path, run.env.make(), arguments["device"], **schedules)
+
+
 def execute(run: Run, folder: Path, save_seconds: float, report: Callable[[int], None]) -> list[Point]:
     """The run's evaluations, from step 0 on.
 
@@ -70,8 +78,8 @@ def execute(run: Run, folder: Path, save_seconds: float, report: Callable[[int],
     :param report: told each step that has been evaluated
     """
     torch.set_num_threads(1)
-    path, device = checkpoint_path(run, folder), run.settings.get("device", "cpu")
-    model: Any = TD3X.load_checkpoint(path, run.task, device) if path.exists() else run.build()
+    path = checkpoint_path(run, folder)
+    model: Any = _resume(run, path) if path.exists() else run.build()
     recorder = _Recorder(run, path, save_seconds, report)
     model.learn(run.steps - model.num_timesteps, recorder, reset_num_timesteps=False)
     model.env.close()
