@@ -44,7 +44,7 @@ def _check_keys(mapping: MappingNode, yaml: YAML) -> None:
     """ruamel.yaml finds no duplicates beside a ``<<``, and does not explain that 1, 1.0 and true are one key."""
     seen: dict[Any, Node] = {}
     for key, _ in mapping.value:
-        if isinstance(key, ScalarNode) and not key.tag.endswith(":merge"):
+        if isinstance(key, ScalarNode) and key.tag != "tag:yaml.org,2002:merge":
             value = yaml.constructor.construct_object(key)
             if first := seen.get(value):
                 advice = "" if first.value == key.value else ". Put names in quotes to keep them apart"

@@ -3,7 +3,7 @@
 import hashlib
 import json
 from pathlib import Path
-from typing import Annotated, Any, NamedTuple, NoReturn
+from typing import Annotated, Any, NamedTuple, NoReturn, override
 
 import gymnasium as gym
 import pydantic
@@ -137,6 +137,7 @@ class Run(NamedTuple):
     settings: dict[str, Any]
     env: Recipe
 
+    @override
     def __str__(self) -> str:
         return f"{self.variant} on {self.task}, seed {self.seed}"
 
@@ -156,7 +157,8 @@ class Run(NamedTuple):
     def build(self) -> TD3X:
         arguments, env = self.arguments(), self.env.make()
         policy = "MultiInputPolicy" if isinstance(env.observation_space, gym.spaces.Dict) else "MlpPolicy"
-        return TD3X(env=env, seed=self.seed, **{"policy": policy} | arguments)
+        arguments.setdefault("policy", policy)
+        return TD3X(env=env, seed=self.seed, **arguments)
 
 
 def _merged(*layers: dict[str, Any]) -> dict[str, Any]:

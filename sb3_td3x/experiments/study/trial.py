@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, override
 
 import torch
 from stable_baselines3.common.callbacks import BaseCallback
@@ -16,7 +16,7 @@ from sb3_td3x.callbacks.value_bias import measure_values
 from sb3_td3x.experiments.study.plan import Run
 from sb3_td3x.settings import SCHEDULED
 
-Point = dict[str, float]  # "step", "return", "seconds" and, where values are measured, "estimated" and "true".
+type Point = dict[str, float]  # "step", "return", "seconds" and, where values are measured, "estimated" and "true".
 EVALUATION_SEEDS = 2**31  # Added to the run's seed, and so never a training seed.
 
 
@@ -41,12 +41,14 @@ class _Recorder(BaseCallback):
         self.run, self.path, self.save_seconds, self.report = run, path, save_seconds, report
         self.steps = [*range(0, run.steps, run.eval_every), run.steps]
 
+    @override
     def _on_training_start(self) -> None:
         self.points: list[Point] = vars(self.model).setdefault("study_points", [])  # So it is in the checkpoint.
         # Without a seed this would draw one from NumPy's global generator, which SB3's buffers sample with.
         self.env = self.model._wrap_env(make_vec_env(self.run.env.make, seed=0))
         self.resumed_at = self.saved_at = time.monotonic()
 
+    @override
     def _on_rollout_start(self) -> None:
         while len(self.points) < len(self.steps) and (step := self.steps[len(self.points)]) <= self.model.num_timesteps:
             seconds = time.monotonic() - self.resumed_at + (self.points[-1]["seconds"] if self.points else 0)
@@ -57,9 +59,11 @@ class _Recorder(BaseCallback):
             self.report(step)
             self.resumed_at = time.monotonic()
 
+    @override
     def _on_step(self) -> bool:
         return True
 
+    @override
     def _on_training_end(self) -> None:
         self._on_rollout_start()
         self.env.close()
