@@ -1,6 +1,7 @@
 """TD3 for Stable-Baselines3, with a compiled CPU engine."""
 
 from sb3_td3x import zoo
+from sb3_td3x.algorithm.rule import Rule
 from sb3_td3x.callbacks.resume import ResumeCallback
 from sb3_td3x.callbacks.value_bias import ValueBiasCallback
 from sb3_td3x.policies import CnnPolicy, MlpPolicy, MultiInputPolicy, TD3XPolicy
@@ -14,6 +15,7 @@ __all__ = [
     "MlpPolicy",
     "MultiInputPolicy",
     "ResumeCallback",
+    "Rule",
     "TD3XPolicy",
     "ValueBiasCallback",
     "preset",

@@ -17,6 +17,7 @@ from stable_baselines3.common.noise import NormalActionNoise, OrnsteinUhlenbeckA
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import GymEnv, TrainFrequencyUnit
 
+from sb3_td3x.algorithm.context import own_settings
 from sb3_td3x.policies import TD3XPolicy
 from sb3_td3x.settings import SCHEDULED, Count, Flag, Settings, checked, scheduled
 from sb3_td3x.task import Task
@@ -125,5 +126,6 @@ def check_together(settings: Settings, task: Task, policy_class: type) -> None:
         scheduled(name, getattr(settings, name) or 0, 1.0)
     if settings.train_freq[1] is TrainFrequencyUnit.EPISODE and task.n_envs > 1 and task.env is not None:
         raise ValueError(f"train_freq can count episodes with one env only, got {task.n_envs} envs. Count steps.")
+    own_settings(settings.rule, settings.rule_kwargs or {})
     _check_policy(settings, policy_class)
     _check_buffer(settings)

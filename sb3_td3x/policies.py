@@ -147,15 +147,19 @@ class Critics(BaseModel):
             features = self.extract_features(obs, self.features_extractor)
         return torch.cat([features, actions], dim=1)
 
+    def values_of(self, outputs: Tensor) -> Tensor:
+        """A Q-network's outputs, less its forecasts."""
+        return outputs[:, : -self.n_forecasts] if self.n_forecasts else outputs
+
     @override
     def forward(self, obs: PyTorchObs, actions: Tensor) -> tuple[Tensor, ...]:
         """Every critic's values, each of shape (batch, 1)."""
         inputs = self._inputs(obs, actions, train_extractor=not self.share_features_extractor)
-        return tuple(network(inputs)[:, :1] for network in self.q_networks)
+        return tuple(self.values_of(network(inputs)) for network in self.q_networks)
 
     def q1_forward(self, obs: PyTorchObs, actions: Tensor) -> Tensor:
         """The first critic's values: all that the actor's step needs."""
-        return self.q_networks[0](self._inputs(obs, actions, train_extractor=False))[:, :1]
+        return self.values_of(self.q_networks[0](self._inputs(obs, actions, train_extractor=False)))
 
 
 class TD3XPolicy(_SquashedPolicy):

@@ -13,6 +13,8 @@ from stable_baselines3.common.noise import ActionNoise
 from stable_baselines3.common.type_aliases import Schedule, TrainFreq, TrainFrequencyUnit
 from stable_baselines3.common.utils import LinearSchedule
 
+from sb3_td3x.algorithm.rule import Rule
+
 
 def own_copy(value: Any) -> Any:
     """``value`` with its dicts and lists copied, since SB3 edits the ones that it is given."""
@@ -126,6 +128,10 @@ class Settings:
     verbose: int = field(default=0, doc="0 for silence, and 1 for logs and the choice of engine")
     seed: Seed = field(default=None, doc="seeds the model, the env and the global generators")
     _: KW_ONLY
+    rule: Annotated[type[Rule], _must_be("a subclass of sb3_td3x.Rule")] = field(
+        default=Rule, doc="the losses to descend: a subclass of ``Rule``"
+    )
+    rule_kwargs: Keywords = field(default=None, doc="values or schedules for that class's own settings")
     exploration_noise: Scheduled = field(
         default=0.1, doc="the standard deviation of Gaussian noise on the action scaled to [-1, 1], or a schedule"
     )

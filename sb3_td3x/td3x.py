@@ -43,8 +43,8 @@ class TD3X(FileContract):
 
     @property
     def engine_reason(self) -> str:
-        """Why it is that engine."""
-        return self._state.learner.bind(self._networks()).reason
+        """Why it is that engine, and on the compiled one, whether the rule is replayed or why not."""
+        return self._state.learner.reason(self._state.learner.bind(self._networks()))
 
     @property
     def reward_scale(self) -> float:

@@ -9,9 +9,13 @@ import torch
 from stable_baselines3.common.type_aliases import Schedule
 from stable_baselines3.common.utils import update_learning_rate
 
-from sb3_td3x.algorithm import losses, metrics, update
+from sb3_td3x.algorithm import metrics
+from sb3_td3x.algorithm.context import Numbers, Options
 from sb3_td3x.algorithm.reward_scale import RewardScale
+from sb3_td3x.algorithm.update import Results, Update, claims_replay
+from sb3_td3x.engines import Engine
 from sb3_td3x.engines.selection import TrainingBinding
+from sb3_td3x.observations.normalizer import vector_shapes
 from sb3_td3x.policies import Actor, Networks
 from sb3_td3x.progress import Log, Progress
 from sb3_td3x.records import as_plain, from_plain
@@ -35,7 +39,9 @@ class Learner:
         self.reward_scale = RewardScale()
         self.bc_alpha: float | None = None  # Set during offline learning.
         self._binding: TrainingBinding | None = None
-        self._latest: update.Report | None = None  # From the last update of the actor.
+        self._update: Update | None = None
+        self._rule_state: dict[str, Any] = {}  # From a file, until there is an update to take it.
+        self._latest: Results = {}  # From the last update of the actor.
 
     # The warm-up
 
@@ -72,8 +78,18 @@ class Learner:
             return earlier
         self._binding = binding = TrainingBinding(choice, policy, pairs)
         if self._settings.verbose >= 1 and (earlier is None or earlier.reason != binding.reason):
-            print(f"Using the {binding.name} engine: {binding.reason}")
+            print(f"Using the {binding.name} engine: {self.reason(binding)}")
         return binding
+
+    def reason(self, binding: TrainingBinding) -> str:
+        """Whether a rule can be recorded shows at its first update."""
+        if binding.name != "compiled":
+            return binding.reason
+        rule = self._settings.rule
+        unclaimed = None if claims_replay(rule) else "its class does not say `replayable = True`"
+        obstacle = unclaimed or binding.why_extractor or binding.obstacle()
+        way = f"runs call by call, since {obstacle}" if obstacle else "is replayed"
+        return f"{binding.reason}; {rule.__name__} {way}"
 
     @contextmanager
     def cloning(self, bc_alpha: float) -> Iterator[None]:
@@ -99,60 +115,80 @@ class Learner:
     def train(self, binding: TrainingBinding, networks: Networks, gradient_steps: int, batch_size: int) -> None:
         if batch_size < 1:
             raise ValueError(f"batch_size must be at least 1, got {batch_size}")
-        if binding.name == "autograd":  # The compiled engine's modules behave the same in either mode.
+        means = metrics.Means()
+        with binding.updating() as engine:
+            self.prepare(binding, engine, networks)
+            for _ in range(gradient_steps):
+                batch = self.next_batch(batch_size)
+                self.note(batch, self.apply(batch), means)
+        means.record(self._log.logger, self.n_updates)
+
+    def prepare(self, binding: TrainingBinding, engine: Engine, networks: Networks) -> None:
+        """Hand the present settings to the rule."""
+        settings = self._settings
+        if binding.runs_modules:  # The kernels' layers behave the same in either mode.
             networks.policy.set_training_mode(True)
-        settings, logger = self._settings, self._log.logger
-        rule_settings = update.Settings(
-            tau=settings.tau,
-            policy_delay=settings.policy_delay,
-            target_policy_noise=settings.target_policy_noise,
-            target_noise_clip=settings.target_noise_clip,
+        if self._update is None or self._update.kind is not settings.rule:
+            keys = [*vector_shapes(networks.critic.observation_space)]
+            self._update, self._rule_state = Update(settings.rule, self._rng, keys, self._rule_state), {}
+        options = Options(
             target_rule=settings.target_rule,
             prioritized_replay=settings.prioritized_replay,
-            saturation_penalty=settings.saturation_penalty,
-            bc_alpha=self.bc_alpha,
+            penalizes_saturation=settings.saturation_penalty > 0,
+            clones=self.bc_alpha is not None,
             forecast_keys=vars(networks.policy).get("forecast_keys", ()),  # A policy of the user's own may have none.
         )
-        critic_losses, actor_losses = [], []
-        # Divergence gets one clear error below, and no warnings on the way.
-        with binding.updating() as engine, np.errstate(all="ignore"):
-            rule = update.Update(engine, rule_settings, self._rng)
-            for _ in range(gradient_steps):
-                report = self._update_once(rule, batch_size)
-                critic_losses.append(report.critic_loss)
-                if report.actor_loss is not None:
-                    actor_losses.append(report.actor_loss)
-                    self._latest = report
-            logger.record("train/n_updates", self.n_updates, exclude="tensorboard")
-            metrics.record_loss(logger, "critic", critic_losses, self.n_updates)
-            metrics.record_loss(logger, "actor", actor_losses, self.n_updates)
+        numbers = Numbers(
+            gamma=settings.gamma,
+            tau=settings.tau,
+            target_policy_noise=settings.target_policy_noise,
+            target_noise_clip=settings.target_noise_clip,
+            saturation_penalty=settings.saturation_penalty,
+            bc_alpha=self.bc_alpha or 0.0,
+        )
+        progress = self._progress.current_progress_remaining
+        self._update.prepare(engine, options, numbers, settings.rule_kwargs or {}, progress)
 
-    def _update_once(self, rule: update.Update, batch_size: int) -> update.Report:
+    def next_batch(self, size: int) -> Batch:
         recency_bias = self._settings.recency_bias if self.bc_alpha is None else 0  # Offline, no step is the fresher.
-        *fields, indices = self._store.next_batch(batch_size, self._rng, recency_bias)
-        batch = Batch._make([*(one if type(one) is float else rule.engine.asarray(one) for one in fields), indices])
+        batch = self._store.next_batch(size, self._rng, recency_bias)
         if self._settings.normalize_rewards:
-            batch = batch._replace(rewards=self.reward_scale.count_and_apply(batch.rewards, self._store.n_steps()))
-        report = rule.step(batch, self.n_updates + 1)
+            return batch._replace(rewards=self.reward_scale.count_and_apply(batch.rewards, self._store.n_steps()))
+        return batch
+
+    def apply(self, batch: Batch) -> Results:
+        """Make one update."""
+        assert self._update is not None
+        results = self._update(batch, with_actor=(self.n_updates + 1) % self._settings.policy_delay == 0)
         self.n_updates += 1
-        if self._settings.prioritized_replay == "lap":
-            errors = report.errors if isinstance(report.errors, np.ndarray) else report.errors.numpy(force=True)
-            self._store.buffer.prioritize(indices, losses.priorities(np, errors))
-        return report
+        return results
+
+    def note(self, batch: Batch, results: Results, means: metrics.Means) -> None:
+        means.add(results)
+        if "train/actor_loss" in results:
+            self._latest = results
+        if "priorities" in results:
+            self._store.buffer.prioritize(batch.indices, metrics.as_numpy(results["priorities"]))
 
     def record_diagnostics(self) -> None:
-        if self._latest is not None:
-            metrics.record_diagnostics(self._log.logger, self._latest)
+        metrics.record_diagnostics(self._log.logger, self._latest)
 
     # State
 
     def state_dict(self) -> dict[str, Any]:
-        return {"n_updates": self.n_updates, "reward_scale": as_plain(self.reward_scale)}
+        return {"n_updates": self.n_updates, "reward_scale": as_plain(self.reward_scale), "rule_state": self._of_rule()}
+
+    def _of_rule(self) -> dict[str, Any]:
+        if self._update is None:
+            return self._rule_state
+        return self._update.state_dict() if self._update.kind is self._settings.rule else {}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.n_updates = int(state.get("n_updates", 0))
         self.reward_scale = from_plain(RewardScale, state.get("reward_scale")) or RewardScale()
+        self._update, self._rule_state = None, dict(state.get("rule_state") or {})
 
     @override
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_binding": None, "_latest": None, "bc_alpha": None}
+        rebuilt = {"_binding": None, "_update": None, "_latest": {}, "bc_alpha": None}
+        return vars(self) | rebuilt | {"_rule_state": self._of_rule()}

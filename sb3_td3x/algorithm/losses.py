@@ -1,9 +1,13 @@
-"""The losses beyond the paper's. Each gives its value and its derivative, in operations that NumPy and torch share."""
+"""Losses on tensors. TD errors have shape (batch, critics)."""
 
 import math
-from types import ModuleType
+from collections.abc import Callable, Sequence
 
-from sb3_td3x.engines import Array, Observations
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from sb3_td3x.algorithm.context import Observations
 from sb3_td3x.observations.parts import parts
 
 PRIORITY_EXPONENT = 0.4
@@ -12,48 +16,50 @@ FORECAST_WEIGHT = 14.0  # Beside a loss on values whose rewards are of size 1.
 TINY = 1e-12  # Stands in for a divisor of 0.
 
 
-def priorities(xp: ModuleType, errors: Array) -> Array:
+def squared_error(errors: Tensor) -> Tensor:
+    """The paper's loss: ``mean(error ** 2)``, summed over the critics."""
+    return errors.square().sum() / len(errors)
+
+
+def priorities(errors: Tensor) -> Tensor:
     """LAP's priority (Fujimoto, Meger and Precup, 2020): ``max(|error|, 1) ** 0.4``, from the worse critic's error."""
-    return (xp.amax(abs(errors), 0).clip(1, None) ** PRIORITY_EXPONENT).clip(None, LARGEST_PRIORITY)
+    return (errors.detach().abs().amax(dim=1).clamp(min=1) ** PRIORITY_EXPONENT).clamp(max=LARGEST_PRIORITY)
 
 
-def huber(errors: Array, weights: Array) -> tuple[Array, Array]:
-    """The weighted sum of ``e ** 2 / 2`` for errors up to 1 in size, and of ``|e| - 1/2`` beyond."""
-    slopes = errors.clip(-1, 1)
-    return (weights * slopes * (errors - slopes / 2)).sum(), weights * slopes
+def huber(errors: Tensor) -> Tensor:
+    """``e ** 2 / 2`` for errors up to 1 in size, and ``|e| - 1/2`` beyond."""
+    return functional.huber_loss(errors, torch.zeros_like(errors), reduction="none")
 
 
-def lap(xp: ModuleType, errors: Array) -> tuple[Array, Array]:
+def lap(errors: Tensor) -> Tensor:
     """For samples drawn by priority. A squared loss would count a large error twice over, and bias the values."""
-    return huber(errors, 1 / errors.shape[1])
+    return huber(errors).sum() / len(errors)
 
 
-def pal(xp: ModuleType, errors: Array) -> tuple[Array, Array]:
+def pal(errors: Tensor) -> Tensor:
     """For uniform samples: weighted by their priorities, they give LAP's expected gradient."""
-    weights = priorities(xp, errors)
-    return huber(errors, weights / weights.sum())
+    weights = priorities(errors)[:, None]
+    return (huber(errors) * (weights / weights.sum())).sum()
 
 
-PRIORITIZED_LOSSES = {"lap": lap, "pal": pal}
+ON_ERRORS: dict[str | None, Callable[[Tensor], Tensor]] = {None: squared_error, "lap": lap, "pal": pal}
 
 
-def mean_square(values: Array, weight: float = 1.0) -> tuple[Array, Array]:
-    """``weight * mean(values ** 2)``, over the batch and the action's dimensions."""
-    factor = weight / (values.shape[0] * values.shape[1])
-    return factor * (values * values).sum(), 2 * factor * values
+def with_cloning(values: Tensor, actions: Tensor, logged_actions: Tensor, alpha: Tensor) -> Tensor:
+    """TD3+BC (Fujimoto and Gu, 2021): climb the values, whatever their units, and stay near the logged actions."""
+    weight = alpha / values.detach().abs().mean().clamp(min=TINY)
+    return -weight * values.mean() + functional.mse_loss(actions, logged_actions)
 
 
-def changes(xp: ModuleType, before: Observations, after: Observations, keys: tuple[str | None, ...]) -> Array:
+def changes(before: Observations, after: Observations, keys: Sequence[str | None]) -> Tensor:
     """How the values in some parts of the observations changed, each over its root mean square in the batch."""
-
-    def flat(observations: Observations) -> Array:
-        chosen = [xp.asarray(parts(observations)[key], dtype=xp.float32) for key in keys]
-        return xp.concatenate([part.reshape(len(part), -1) for part in chosen], 1)
-
-    differences = flat(after) - flat(before)
-    return differences / xp.sqrt((differences * differences).sum(0) / len(differences)).clip(TINY, None)
+    steps = [parts(after)[key].float() - parts(before)[key].float() for key in keys]
+    rows = [step.reshape(len(step), -1) for step in steps]
+    differences = torch.cat(rows, dim=1) if len(rows) > 1 else rows[0]
+    return differences / differences.square().mean(dim=0).sqrt().clamp(min=TINY)
 
 
-def forecast(errors: Array) -> tuple[Array, Array]:
-    """Huber's loss on errors of shape (critics, batch, values). Its gradient's length does not grow with the values."""
-    return huber(errors, FORECAST_WEIGHT / (errors.shape[1] * math.sqrt(errors.shape[2])))
+def forecast(forecasts: Sequence[Tensor], changes: Tensor) -> Tensor:
+    """Huber's loss on each critic's forecasts. Its gradient's length does not grow with their number."""
+    first, *others = (functional.huber_loss(one, changes, reduction="sum") for one in forecasts)
+    return sum(others, first) * (FORECAST_WEIGHT / (len(changes) * math.sqrt(changes.shape[1])))

@@ -1,139 +1,168 @@
-"""TD3's update rule: Algorithm 1 of Fujimoto, van Hoof and Meger (2018).
+"""One update: the order in which Algorithm 1 descends a rule's losses, and the way in which that is run."""
 
-Each loss is stated with its derivative with respect to the network's output, and the engine carries that back to the
-weights. Only operations that NumPy and torch share appear here, so the same lines run on both engines.
-"""
-
-from types import ModuleType
-from typing import NamedTuple
+import math
+from collections.abc import Sequence
+from functools import partial
+from numbers import Real
+from typing import Any
 
 import numpy as np
+import torch
+from stable_baselines3.common.type_aliases import DictReplayBufferSamples, ReplayBufferSamples
+from torch import Tensor
 
 from sb3_td3x.algorithm import losses
-from sb3_td3x.engines import Array, Engine, Observations
+from sb3_td3x.algorithm.context import Context, Numbers, Options, own_settings
+from sb3_td3x.algorithm.rule import Rule
+from sb3_td3x.engines import Engine, Procedure, Values
+from sb3_td3x.observations.parts import from_parts, parts
 from sb3_td3x.replay.batch import Batch
 
+type Results = dict[str, Any]  # Scalars whose names start with ``train/``, and the arrays that a rule reports.
 
-class Settings(NamedTuple):
-    """What the rule needs of the model's settings."""
-
-    tau: float
-    policy_delay: int
-    target_policy_noise: float
-    target_noise_clip: float
-    target_rule: str = "clipped_double_q"  # One of TARGET_RULES.
-    prioritized_replay: str | None = None  # One of losses.PRIORITIZED_LOSSES.
-    saturation_penalty: float = 0.0
-    bc_alpha: float | None = None  # Set for offline learning.
-    forecast_keys: tuple[str | None, ...] = ()  # The parts of an observation whose change the critics forecast.
+MOST_PROCEDURES = 8  # Each batch size has two. Their recordings take memory.
 
 
-class Report(NamedTuple):
-    """What one update saw. The actor's fields are None where its step is delayed."""
+def apply_rule(rule: Rule, context: Context, batch: Any, with_actor: bool) -> None:
+    """The body of Algorithm 1's loop."""
+    engine, results, critics = context.engine, context.results, len(context.engine.pairs) - 1
+    context.actor_index = 0
+    with torch.no_grad():
+        targets = _checked_targets(rule.td_target(batch), len(batch.rewards))
+    engine.descend(critics, _noted(results, "critic_loss", rule.critic_loss(batch, targets)))
+    if with_actor:  # Delayed policy updates (section 5.2).
+        for context.actor_index in range(critics):
+            engine.descend(context.actor_index, _noted(results, "actor_loss", rule.actor_loss(batch)))
+        engine.move_targets(context.numbers.tau)
 
-    critic_loss: Array
-    values: Array  # Of the replayed actions, with shape (critics, batch).
-    errors: Array  # The values less their targets.
-    actor_loss: Array | None = None
-    actions: Array | None = None  # The actor's own.
+
+def _described(value: object) -> str:
+    return f"shape {tuple(value.shape)}" if isinstance(value, Tensor) else f"a {type(value).__name__}"
 
 
-TARGET_RULES = ("clipped_double_q", "double_dqn", "double_q")  # Each is a method of Update.
+def _checked_targets(targets: Tensor, rows: int) -> Tensor:
+    if not isinstance(targets, Tensor) or targets.ndim < 2 or len(targets) != rows:
+        raise ValueError(f"td_target must return a tensor of shape ({rows}, 1), got {_described(targets)}")
+    return targets
 
 
-def squared_error(xp: ModuleType, errors: Array) -> tuple[Array, Array]:
-    """The paper's critic loss, ``mean(error ** 2)``, summed over the critics, and its derivative."""
-    size = errors.shape[1]
-    return (errors * errors).sum() / size, errors * (2 / size)
+def _noted(results: dict[str, Tensor], name: str, loss: Tensor) -> Tensor:
+    if not isinstance(loss, Tensor) or loss.numel() != 1:
+        raise ValueError(f"{name} must return a scalar tensor, got {_described(loss)}. Take its mean.")
+    results.setdefault(f"train/{name}", loss.detach().reshape(()))
+    return loss
+
+
+def claims_replay(rule: type[Rule]) -> bool:
+    return vars(rule).get("replayable") is True
 
 
 class Update:
-    """The rule, applied to the networks of one engine."""
+    """Applies one rule. The rule's object outlasts changes of engine, and so keeps whatever state it has.
 
-    def __init__(self, engine: Engine, settings: Settings, rng: np.random.Generator) -> None:
-        self.engine, self.settings, self.rng = engine, settings, rng
-        self.xp, self.actors, self.critics = engine.xp, engine.actors, engine.critics
-        self.next_value = getattr(self, settings.target_rule)
-        self.critic_loss = losses.PRIORITIZED_LOSSES.get(settings.prioritized_replay or "", squared_error)
+    :param vector_keys: the parts of an observation that the rule gets as float32, however they are stored
+    :param state: from ``rule.state_dict()``
+    """
 
-    def step(self, batch: Batch, count: int) -> Report:
-        """Make update number ``count``, counting from 1."""
-        fit = self.fit_critics(batch, self.td_target(batch))
-        if count % self.settings.policy_delay != 0:  # Delayed policy updates (section 5.2).
-            return Report(*fit)
-        results = [self.improve_actor(index, batch) for index in range(len(self.actors))]
-        self.move_targets()
-        return Report(*fit, *results[0])
+    def __init__(
+        self, kind: type[Rule], rng: np.random.Generator, vector_keys: Sequence[str | None], state: dict[str, Any]
+    ) -> None:
+        self.kind, self._rng, self._vector_keys, self._state = kind, rng, vector_keys, state
+        self._rule: Rule | None = None
+        self._structure: tuple[object, ...] = ()
+        self._values: list[float] = []
+        self._procedures: dict[tuple[object, ...], Procedure] = {}
 
-    def td_target(self, batch: Batch) -> Array:
-        """``y = r + gamma * V(s')``, where the target rule estimates V."""
-        return batch.rewards + batch.discounts * (1 - batch.terminated) * self.next_value(batch.next_observations)
+    def state_dict(self) -> dict[str, Any]:
+        return self._state if self._rule is None else self._rule.state_dict()
 
-    def clipped_double_q(self, observations: Observations) -> Array:
-        """TD3's rule (section 4.2): ``min_i Q'_i(s', a')``, with the target actor's action. With one critic, DDPG's."""
-        actions = self.smooth(self.actors[0].evaluate_target(observations))
-        return self.xp.amin(self.critics.evaluate_target(observations, actions), 0)
+    def prepare(
+        self, engine: Engine, options: Options, numbers: Numbers[float], given: dict[str, Any], progress: float
+    ) -> None:
+        """Take the settings for a run of updates. ``given`` has the rule's own, with schedules of ``progress``."""
+        own, fixed = {}, {}
+        for name, value in own_settings(self.kind, given).items():
+            if isinstance(getattr(self.kind, name), float):
+                own[name] = _number(name, value(progress) if callable(value) else value)
+            else:
+                fixed[name] = value
+        structure = (engine, options, [*own], {name: _frozen(value) for name, value in fixed.items()})
+        values = [*numbers, *own.values()]
+        if structure != self._structure:
+            self._restructure(engine, options, values, [*own], fixed)
+            self._structure, self._values = structure, values
+        elif values != self._values:
+            for tensor, old, new in zip(self._tensors, self._values, values, strict=True):
+                if new != old:
+                    tensor.fill_(new)
+            self._values = values
 
-    def smooth(self, actions: Array) -> Array:
-        """Target policy smoothing (section 5.3): ``clip(a + clip(N(0, sigma), -c, c), -1, 1)``."""
-        sigma, c = self.settings.target_policy_noise, self.settings.target_noise_clip
-        noise = sigma * self.engine.asarray(self.rng.standard_normal(actions.shape, np.float32))
-        return (actions + noise.clip(-c, c)).clip(-1, 1)
+    def _restructure(
+        self, engine: Engine, options: Options, values: list[float], names: list[str], fixed: dict[str, Any]
+    ) -> None:
+        self._structure, self._procedures = (), {}
+        self._tensors = [torch.tensor(value, dtype=torch.float32, device=engine.device) for value in values]
+        numbers = Numbers._make(self._tensors[: len(Numbers._fields)])
+        if self._rule is None:
+            self._context = Context(engine, self._rng, options, numbers)
+        self._context.engine, self._context.options, self._context.numbers = engine, options, numbers
+        rule = self._rule or self.kind(self._context)
+        vars(rule).update(zip(names, self._tensors[len(numbers) :], strict=True), **fixed)
+        if self._rule is None:
+            rule.setup()
+            if self._state:
+                rule.load_state_dict(self._state)
+            self._rule = rule
 
-    def fit_critics(self, batch: Batch, targets: Array) -> tuple[Array, Array, Array]:
-        """Each critic descends its loss on ``Q_i(s, a) - y``. Returns the losses' sum, the values and the errors."""
-        forecast_loss, forecast_gradient = 0, None
-        if keys := self.settings.forecast_keys:  # Not in the paper: a second task for the same hidden layers.
-            values, forecasts = self.critics.evaluate_with_forecasts(batch.observations, batch.actions)
-            changes = losses.changes(self.xp, batch.observations, batch.next_observations, keys)
-            forecast_loss, forecast_gradient = losses.forecast(forecasts - changes)
-        else:
-            values = self.critics.evaluate(batch.observations, batch.actions)
-        errors = values - targets
-        loss, gradient = self.critic_loss(self.xp, errors)
-        self.critics.descend(gradient, forecast_gradient)
-        return loss + forecast_loss, values, errors
+    def __call__(self, batch: Batch, with_actor: bool) -> Results:
+        """Make the update."""
+        before, after = parts(batch.observations), parts(batch.next_observations)
+        inputs = [*before.values(), *map(after.get, before), batch.actions, *batch[3:6]]
+        key = (with_actor, len(batch.rewards), isinstance(batch.discounts, float), *before)
+        if (procedure := self._procedures.get(key)) is None:
+            if len(self._procedures) == MOST_PROCEDURES:
+                self._procedures.clear()
+            procedure = self._procedures[key] = partial(self._run, [*before], with_actor)
+        engine = self._context.engine
+        results = engine.replay(procedure, inputs) if claims_replay(self.kind) else None
+        if results is None:
+            as_they_are = [key not in self._vector_keys for key in before] * 2 + [False] * 4
+            results = procedure([_tensor(*pair, engine.device) for pair in zip(inputs, as_they_are, strict=True)])
+        return results
 
-    def improve_actor(self, index: int, batch: Batch) -> tuple[Array, Array]:
-        """Actor i descends its loss, and perhaps a penalty on saturating tanh. Returns their sum, and the actions."""
-        actor, penalty, sum_gradient = self.actors[index], 0, None
-        if self.settings.saturation_penalty:
-            actions, sums = actor.evaluate_with_sums(batch.observations)
-            penalty, sum_gradient = losses.mean_square(sums, self.settings.saturation_penalty)
-        else:
-            actions = actor.evaluate(batch.observations)
-        loss, gradient = self.actor_loss(index, batch, actions)
-        actor.descend(gradient, sum_gradient)
-        return loss + penalty, actions
+    def _run(self, keys: list[str | None], with_actor: bool, inputs: Sequence[Tensor]) -> dict[str, Tensor]:
+        assert self._rule is not None
+        *observations, actions, rewards, dones, discounts = inputs
+        before, after = (from_parts(dict(zip(keys, observations[start:], strict=False))) for start in (0, len(keys)))
+        columns = dones[:, None], rewards[:, None], discounts.expand(len(rewards))[:, None]
+        batch = (ReplayBufferSamples if None in keys else DictReplayBufferSamples)(before, actions, after, *columns)
+        self._context.results = results = {}
+        apply_rule(self._rule, self._context, batch, with_actor)
+        errors = results.pop("errors", None)
+        if self._context.options.prioritized_replay == "lap":
+            if errors is None:
+                raise ValueError("prioritized_replay='lap' needs critic_loss to call self.report(errors=...).")
+            results["priorities"] = losses.priorities(errors.reshape(len(rewards), -1))
+        return results
 
-    def actor_loss(self, index: int, batch: Batch, actions: Array) -> tuple[Array, Array]:
-        """The policy gradient: ``-mean(Q_i(s, a))``, and its derivative with respect to the actions."""
-        values = self.critics.evaluate_one(index, batch.observations, actions)
-        loss = -values.sum() / len(values)
-        gradient = self.critics.action_gradient(self.xp.full_like(values, -1 / len(values)))
-        if self.settings.bc_alpha is None:
-            return loss, gradient
-        # TD3+BC (Fujimoto and Gu, 2021): also stay near the logged actions.
-        weight = self.settings.bc_alpha / abs(values).mean().clip(losses.TINY, None)
-        cloning_loss, cloning_gradient = losses.mean_square(actions - batch.actions)
-        return weight * loss + cloning_loss, weight * gradient + cloning_gradient
 
-    def move_targets(self) -> None:
-        """``target = tau * network + (1 - tau) * target``, for every network."""
-        self.critics.move_target(self.settings.tau)
-        for actor in self.actors:
-            actor.move_target(self.settings.tau)
+def _tensor(values: Values, as_it_is: bool, device: torch.device) -> Tensor:
+    is_float64 = getattr(values, "dtype", None) in (np.float64, torch.float64)
+    return torch.as_tensor(values, dtype=None if as_it_is and not is_float64 else torch.float32, device=device)
 
-    # The two rules that the paper tries first, and finds wanting (section 4.2).
 
-    def double_dqn(self, observations: Observations) -> Array:
-        """DDQN-AC: ``Q'(s', a')``, with the current actor's action."""
-        actions = self.smooth(self.actors[0].evaluate(observations))
-        return self.xp.amin(self.critics.evaluate_target(observations, actions), 0)
+def _number(name: str, value: object) -> float:
+    if not isinstance(value, Real) or math.isnan(value):
+        raise ValueError(f"rule_kwargs[{name!r}] must be a number or a schedule that gives one, got {value!r}")
+    return float(value)
 
-    def double_q(self, observations: Observations) -> Array:
-        """DQ-AC: for critic i, the other target critic's value of actor i's action. The shape is (2, batch)."""
-        values = [
-            self.critics.evaluate_target(observations, self.smooth(one.evaluate(observations))) for one in self.actors
-        ]
-        return self.xp.stack([values[0][1], values[1][0]])
+
+def _frozen(value: object) -> object:
+    """Something that stays equal for as long as a recording made with ``value`` is right."""
+    if isinstance(value, np.ndarray):
+        return value.shape, value.tobytes()
+    if isinstance(value, list | tuple):
+        return [*map(_frozen, value)]
+    if isinstance(value, dict):
+        return {key: _frozen(item) for key, item in value.items()}
+    return id(value) if isinstance(value, Tensor) else value

@@ -1,70 +1,55 @@
 """How networks are evaluated and trained. An engine offers the verbs below and knows nothing of TD3.
 
-Arrays are NumPy's on the compiled engine and torch's on the autograd engine. A gradient is the derivative of a loss
-with respect to the output of the evaluation just before it, and has that output's shape.
+A *procedure* is plain torch code that calls an engine's networks and its verbs. It can run in three ways: on autograd,
+on the kernels call by call, or on the kernels as the replay of a recording.
 """
 
-from collections.abc import Sequence
-from types import ModuleType
-from typing import Any, Protocol
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, Protocol
 
-Array = Any
-Observations = Any  # An array, or a dict of them.
+import numpy as np
+import torch
+from torch import Tensor
 
-
-class ActorNetwork(Protocol):
-    """An actor with its target and its optimiser. Actions have shape (batch, action dimensions)."""
-
-    def evaluate(self, observations: Observations) -> Array: ...
-
-    def evaluate_with_sums(self, observations: Observations) -> tuple[Array, Array]:
-        """The actions, and the last linear layer's sums, from which tanh made them."""
-
-    def evaluate_target(self, observations: Observations) -> Array: ...
-
-    def descend(self, gradient: Array, sum_gradient: Array | None = None) -> None:
-        """After evaluating: push the gradients back to the weights and take an optimiser step."""
-
-    def move_target(self, tau: float) -> None: ...
+type Network = Any  # A torch module, or something that is called as it is.
+type Pair = tuple[Network, Network]  # A network and its target.
+type Values = np.ndarray | Tensor | float
+type Procedure = Callable[[Sequence[Tensor]], dict[str, Tensor]]
+type Distribution = Literal["standard_normal", "random"]  # Methods of NumPy's Generator.
 
 
-class CriticNetworks(Protocol):
-    """The critics with their targets and their optimiser. Values have shape (critics, batch)."""
-
-    def evaluate(self, observations: Observations, actions: Array) -> Array: ...
-
-    def evaluate_with_forecasts(self, observations: Observations, actions: Array) -> tuple[Array, Array]:
-        """The values, and the networks' further outputs, of shape (critics, batch, forecasts)."""
-
-    def evaluate_target(self, observations: Observations, actions: Array) -> Array: ...
-
-    def descend(self, gradient: Array, forecast_gradient: Array | None = None) -> None:
-        """After evaluating: push the gradients back to the weights and take an optimiser step."""
-
-    def evaluate_one(self, index: int, observations: Observations, actions: Array) -> Array:
-        """One critic's values, of shape (batch,)."""
-
-    def action_gradient(self, gradient: Array) -> Array:
-        """After ``evaluate_one``: push the gradient back to the actions alone."""
-
-    def move_target(self, tau: float) -> None: ...
+class UnsupportedError(Exception):
+    """The kernels cannot serve this. The message is the reason."""
 
 
 class Engine(Protocol):
     """Networks bound for training."""
 
     @property
-    def xp(self) -> ModuleType:
-        """The array namespace: NumPy or torch."""
+    def pairs(self) -> Sequence[Pair]:
+        """What a procedure calls in place of the modules, in the order in which they were given."""
 
     @property
-    def actors(self) -> Sequence[ActorNetwork]: ...
-
-    @property
-    def critics(self) -> CriticNetworks: ...
-
-    def asarray(self, values: Any) -> Array:
-        """A NumPy array, a tensor or a dict of either, as this engine's kind of array."""
+    def device(self) -> torch.device: ...
 
     def prepare(self) -> None:
         """Get ready for a run of updates."""
+
+    def descend(self, index: int, loss: Tensor) -> None:
+        """Take one step of a network's optimiser, down the gradient of ``loss``."""
+
+    def move_targets(self, tau: Tensor) -> None:
+        """``target = tau * network + (1 - tau) * target``, for every pair."""
+
+    def draw(self, rng: np.random.Generator, distribution: Distribution, shape: Sequence[int]) -> Tensor:
+        """Random float32 values. A replay draws the same ones, in the same order."""
+
+    def replay(self, procedure: Procedure, inputs: Sequence[Values]) -> dict[str, Any] | None:
+        """Do what ``procedure`` would, by replaying a recording of it. None if it has to be called instead.
+
+        Its inputs are read as float32, and must have the same shapes each time. The results are floats, or arrays that
+        last until the next replay.
+        """
+
+    def finish(self) -> None:
+        """End a run of updates."""

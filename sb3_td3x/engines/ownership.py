@@ -18,28 +18,43 @@ from torch import Tensor, UntypedStorage
 # Torch has no public names for these. Every share takes the lock to enter itself in the map, and again to leave it.
 _SHARING_LOCK, _SHARES_UNDER_WAY = torch.storage._share_memory_lock, torch.storage._share_memory_map
 _swap_allocations = UntypedStorage._swap_data_ptr_  # type: ignore[attr-defined]
+CHANGED = "A tensor's shape or type was changed while the networks were in use."
 
 
 class _NoSharing:
     """A context in which no storage moves to shared memory. Any number of threads may be inside it.
 
-    Code that shares a tensor would wait there for ever, so a user's code must never run inside.
+    Code that shares a tensor would wait there for ever, so a user's code must never run inside. It does not nest.
+    Each line can be repeated without harm, so that Ctrl-C, wherever it lands, cannot leave the next update waiting.
     """
 
     def __init__(self) -> None:
-        self._door, self._inside = threading.Lock(), 0
+        self._door = threading.Lock()
+        self._inside: set[int] = set()
+        self._held: list[bool] = []  # One item while we hold torch's lock.
 
     def __enter__(self) -> None:
-        with self._door:
-            if not self._inside:
-                _take_sharing_lock()
-            self._inside += 1
+        try:
+            with self._door:
+                self._inside.add(threading.get_ident())
+                while not self._held or _SHARES_UNDER_WAY:
+                    if self._held:
+                        self._release()
+                        time.sleep(1e-4)
+                    self._held += map(_SHARING_LOCK.acquire, (True,))  # No signal is handled between the two.
+        except BaseException:
+            self.__exit__()
+            raise
 
     def __exit__(self, *_: object) -> None:
         with self._door:
-            self._inside -= 1
-            if not self._inside:
-                _SHARING_LOCK.release()
+            self._inside.discard(threading.get_ident())
+            if self._held and not self._inside:
+                self._release()
+
+    def _release(self) -> None:
+        self._held = []
+        _SHARING_LOCK.release()
 
     def forget_other_threads(self) -> None:
         """A forked child has none of the threads that were writing or sharing."""
@@ -47,14 +62,6 @@ class _NoSharing:
             _SHARING_LOCK.release()
         _SHARES_UNDER_WAY.clear()
         _NoSharing.__init__(self)
-
-
-def _take_sharing_lock() -> None:
-    _SHARING_LOCK.acquire()
-    while _SHARES_UNDER_WAY:
-        _SHARING_LOCK.release()
-        time.sleep(1e-4)
-        _SHARING_LOCK.acquire()
 
 
 no_sharing = _NoSharing()
@@ -116,14 +123,22 @@ class Lease:
         with no_sharing:
             self.follow()
 
+    def require_floats(self, shapes: Sequence[tuple[int, ...]]) -> None:
+        """Check that what is held is what was read: contiguous float32 tensors of these shapes, on the CPU."""
+        if self._layouts != [(shape, torch.float32, torch.device("cpu"), True) for shape in shapes]:
+            raise RuntimeError(CHANGED)
+
+    def has_moved(self) -> bool:
+        return [*map(Tensor.data_ptr, self.tensors)] != self.addresses
+
     def follow(self) -> bool:
         """Inside ``no_sharing``: hold the tensors where they now are, and say whether any had moved."""
-        if [*map(Tensor.data_ptr, self.tensors)] == self.addresses:
+        if not self.has_moved():
             return False
         views = [tensor.detach() for tensor in self.tensors]  # No other thread can change these.
         owners = [_owner(view.untyped_storage()) for view in views]
         if [*map(_layout, views)] != self._layouts:
-            raise RuntimeError("A tensor's shape or type was changed while the networks were in use.")
+            raise RuntimeError(CHANGED)
         for view in views:
             require_memory(view)
         self._owners, self.addresses = owners, [view.data_ptr() for view in views]

@@ -1,21 +1,21 @@
 """Chooses the engine for a model's networks, and chooses again whenever they have been edited."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from importlib import import_module
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 from stable_baselines3.common.preprocessing import get_action_dim
 from torch import nn
 
-from sb3_td3x.engines import Engine, switches
+from sb3_td3x.engines import Engine, Pair, UnsupportedError, switches
 from sb3_td3x.engines.autograd import AutogradEngine
 from sb3_td3x.engines.compiled.support import (
+    ATTRIBUTES,
     Mlps,
     Trainable,
-    UnsupportedError,
     read_mlps,
     read_trainable,
     require,
@@ -23,38 +23,61 @@ from sb3_td3x.engines.compiled.support import (
 )
 from sb3_td3x.engines.ownership import Lease
 from sb3_td3x.engines.watch import Watch
-from sb3_td3x.observations.parts import from_parts, parts
 from sb3_td3x.policies import Actor, CnnPolicy, Critics, MlpPolicy, MultiInputPolicy
 
+if TYPE_CHECKING:
+    from sb3_td3x.engines.compiled.engine import CompiledEngine
+
 ENGINES = ("auto", "compiled", "autograd")
-# What the networks and their layers keep outside torch's registries.
-ATTRIBUTES = ("optimizer", "q_networks", "observation_space", "alpha", "eps", "normalized_shape")
-
-type Pair = tuple[Any, Any]  # A network and its target.
 
 
-def _read(network: Any) -> Mlps:
-    require(type(network) in (Actor, Critics), f"a network is a {type(network).__qualname__} of its own kind")
-    n_actions = get_action_dim(network.action_space)
-    if isinstance(network, Actor):
-        mlps = read_mlps(network, [network.mu], 0, n_actions)
-        require(mlps.networks[0][-1].activation is nn.Tanh, "the actor does not end in Tanh")
-        return mlps
-    return read_mlps(network, network.q_networks, n_actions, 1 + network.n_forecasts)
+def _read_actor(actor: Any) -> Mlps:
+    require(type(actor) is Actor, f"a network is a {type(actor).__module__}.{type(actor).__qualname__}")
+    mlps = read_mlps(actor, [actor.mu], 0)
+    last, n_actions = mlps.networks[0][-1], get_action_dim(actor.action_space)
+    require(last.activation is nn.Tanh and last.epsilon is None, "the actor does not end in Linear and Tanh")
+    require(last.n_out == n_actions, f"the actor has {last.n_out} outputs, not {n_actions}")
+    return mlps
 
 
-def _require_stock(policy: Any, engine: str) -> None:
-    require(engine != "autograd", "engine='autograd' was asked for")
+def _read_actor_to_train(actor: Any) -> Mlps:
+    """In training, the last tanh is not the kernels' to apply: a loss may want the sums before it."""
+    mlps = _read_actor(actor)
+    *hidden, last = mlps.networks[0]
+    return mlps._replace(networks=[[*hidden, last._replace(activation=None)]])
+
+
+def _read_critics(critics: Any) -> Mlps:
+    require(type(critics) is Critics, f"a network is a {type(critics).__module__}.{type(critics).__qualname__}")
+    return read_mlps(critics, critics.q_networks, get_action_dim(critics.action_space))
+
+
+def _require_allowed(choice: str) -> None:
+    require(choice != "autograd", "engine='autograd' was asked for")
     objection = switches.objection()
     require(objection is None, str(objection))
-    name = f"{type(policy).__module__}.{type(policy).__qualname__}"
-    require(type(policy) in (MlpPolicy, CnnPolicy, MultiInputPolicy), f"the policy class is {name}")
 
 
 def _lease(watch: Watch) -> Lease:
-    """Torch's own operations release the GIL too, so the autograd engine also holds the memory that it uses."""
+    """Torch's own operations release the GIL too, so even the autograd engine holds the memory that it uses."""
     plain = [tensor for tensor in watch.tensors if type(tensor) in (torch.Tensor, nn.Parameter)]
     return Lease([tensor for tensor in plain if tensor.layout == torch.strided])
+
+
+class _Run:
+    """The context of one run of updates. A generator would cost a twentieth of a small update."""
+
+    def __init__(self, engine: Engine) -> None:
+        self.engine = engine
+
+    def __enter__(self) -> Engine:
+        self.engine.prepare()
+        self.switches = switches.plain_torch(self.engine.device, gradients=True)
+        return self.engine
+
+    def __exit__(self, *_: object) -> None:
+        with self.switches:
+            self.engine.finish()
 
 
 class TrainingBinding:
@@ -64,21 +87,28 @@ class TrainingBinding:
         """:param pairs: the actors, and last the critics"""
         self._pairs, self.optimizers = pairs, [network.optimizer for network, _ in pairs]
         self._engine: Engine | None = None
+        self._compiled: CompiledEngine | None = None
         self._choose(choice, policy)
 
     def _choose(self, choice: str, policy: Any) -> None:
-        pairs = self._pairs
-        self._key = (choice, policy, pairs, switches.objection())
+        self._key = (choice, policy, self._pairs, switches.objection())
         self._watch = self._start_watch()  # First, so that it notices edits that other threads make meanwhile.
         self._trainables: list[Trainable] = []
         try:
-            _require_stock(policy, choice)
-            self._trainables = [read_trainable(_read(net), _read(target), net.optimizer) for net, target in pairs]
+            _require_allowed(choice)
+            readers = [_read_actor_to_train] * (len(self._pairs) - 1) + [_read_critics]
+            self._trainables = [
+                read_trainable(network, target, read(network), read(target))
+                for read, (network, target) in zip(readers, self._pairs, strict=True)
+            ]
             self.name, self.reason = "compiled", "the networks are float32 MLPs on the CPU, trained by Adam"
         except UnsupportedError as error:
             if choice == "compiled":
                 raise ValueError(f"engine='compiled' cannot serve this model: {error}. Use engine='auto'.") from None
             self.name, self.reason = "autograd", str(error)
+        # Why torch runs the features extractors in front of the kernels, if it does.
+        self.why_extractor = next(filter(None, (one.mlps.why_torch for one in self._trainables)), None)
+        self.runs_modules = self.name == "autograd" or self.why_extractor is not None
 
     def _start_watch(self) -> Watch:
         modules = [module for pair in self._pairs for module in pair]
@@ -87,14 +117,16 @@ class TrainingBinding:
     def fits(self, choice: str, policy: Any, pairs: Sequence[Pair]) -> bool:
         return (choice, policy, pairs, switches.objection()) == self._key and self._watch.unchanged()
 
-    @contextmanager
-    def updating(self) -> Iterator[Engine]:
+    def obstacle(self) -> str | None:
+        """Why a procedure could not be recorded, once that has been tried."""
+        return None if self._compiled is None else self._compiled.obstacle()
+
+    def updating(self) -> AbstractContextManager[Engine]:
         """The engine, for a run of updates. The kernels are loaded when it is first asked for."""
-        with switches.plain_torch(self._watch.tensors[0].device, gradients=True):
-            if self._engine is None:
+        if self._engine is None:
+            with switches.plain_torch(torch.device("cpu"), gradients=True):
                 self._engine = self._start_engine()
-            self._engine.prepare()
-            yield self._engine
+        return _Run(self._engine)
 
     def _start_engine(self) -> Engine:
         self._lease = _lease(self._watch)
@@ -102,14 +134,14 @@ class TrainingBinding:
             import_module("numba")  # Its own file of settings may turn the JIT off.
             self._choose(*self._key[:2])
         if not self._trainables:
-            return AutogradEngine(self._pairs[:-1], self._pairs[-1])
-        from sb3_td3x.engines.compiled.networks import CompiledEngine
+            return AutogradEngine(self._pairs)
+        from sb3_td3x.engines.compiled.engine import CompiledEngine
 
         had_state = all(optimizer.state for optimizer in self.optimizers)
-        engine = CompiledEngine(self._trainables[:-1], self._trainables[-1])
+        self._compiled = CompiledEngine(self._pairs, self._trainables)
         if not had_state:
             self._watch = self._start_watch()
-        return engine
+        return self._compiled
 
 
 class PredictionBinding:
@@ -121,16 +153,19 @@ class PredictionBinding:
         self._watch = Watch([policy.actor], [], ATTRIBUTES)
         self._lease, self._predictor = _lease(self._watch), None
         try:
-            _require_stock(policy, choice)
+            _require_allowed(choice)
+            require(type(policy) in (MlpPolicy, CnnPolicy, MultiInputPolicy), "the policy may predict in its own way")
             require_untouched(policy)
-            mlps = _read(policy.actor)
+            mlps = _read_actor(policy.actor)
+            require(mlps.shapes, str(mlps.why_torch))
             import_module("numba")  # Its own file of settings may turn the JIT off.
-            _require_stock(policy, choice)
+            _require_allowed(choice)
         except UnsupportedError:
             return
-        from sb3_td3x.engines.compiled.networks import CompiledPredictor
+        from sb3_td3x.engines.compiled.predictor import Predictor
 
-        self._predictor, self._shapes = CompiledPredictor(mlps), mlps.shapes
+        self._predictor, self._shapes = Predictor(mlps), mlps.shapes or {}
+        self._action_shape = policy.action_space.shape
 
     def fits(self, choice: str, policy: Any) -> bool:
         key = (choice, policy, policy._modules.get("actor") or policy.actor, len(vars(policy)), switches.objection())
@@ -142,18 +177,16 @@ class PredictionBinding:
 
     def predict(self, observation: Any) -> np.ndarray | None:
         """The action in [-1, 1], or None to leave it to the policy, which also words the errors."""
-        if (
-            self._predictor is None
-            or isinstance(observation, tuple)
-            or parts(observation).keys() != self._shapes.keys()
-        ):
+        if self._predictor is None or isinstance(observation, tuple):
             return None
-        rows, batch = {}, None  # ``batch`` is () for one observation, and (rows,) for several.
-        for key, part in parts(observation).items():
-            array, shape = np.asarray(part), self._shapes[key]
+        given = observation if isinstance(observation, dict) else {None: observation}
+        if given.keys() != self._shapes.keys():
+            return None
+        arrays, batch = [], None  # ``batch`` is () for one observation, and (rows,) for several.
+        for key, shape in self._shapes.items():
+            arrays.append(array := np.asarray(given[key]))
             if batch is None:
                 batch = array.shape[:1] if array.shape != shape else ()
             if array.shape != batch + shape or array.dtype.kind not in "biuf":
                 return None
-            rows[key] = array if batch else array[None]
-        return self._predictor(from_parts(rows)).reshape(batch + self._policy.action_space.shape)
+        return self._predictor(arrays, batch[0] if batch else 1).reshape((batch or ()) + self._action_shape)

@@ -6,9 +6,15 @@ from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import Any
 
 import torch
+from torch import Tensor
+from torch.autograd.forward_ad import unpack_dual
 from torch.overrides import has_torch_function_unary
 
 _UNCHANGED = nullcontext()
+# Torch has no public names for these.
+_in_func_transform = torch._C._are_functorch_transforms_active
+_is_batched = torch._C._functorch.is_legacy_batchedtensor
+_read_precision = torch._C._get_fp32_precision_getter  # type: ignore[attr-defined]
 
 
 def _is_jit_off() -> bool:
@@ -23,9 +29,16 @@ def objection() -> str | None:
     """Why the kernels must not run at present, if there is a reason."""
     if torch.is_anomaly_enabled():
         return "torch's anomaly detection is on"
-    if (precision := torch.backends.mkldnn.matmul.fp32_precision) not in ("none", "ieee"):  # type: ignore[attr-defined]
+    if (precision := _read_precision("mkldnn", "matmul")) not in ("none", "ieee"):
         return f"torch's float32 matmul precision is lowered to {precision}"
     return "numba's JIT is disabled" if _is_jit_off() else None
+
+
+def is_transformed(*tensors: Tensor) -> bool:
+    """Whether operations on these tensors mean more than they say: in ``vmap``, forward-mode AD or autocast."""
+    if _in_func_transform() or torch.is_autocast_enabled("cpu"):
+        return True
+    return any(type(one) is not Tensor or _is_batched(one) or unpack_dual(one).tangent is not None for one in tensors)
 
 
 def plain_torch(device: torch.device, *, gradients: bool) -> AbstractContextManager[object]:

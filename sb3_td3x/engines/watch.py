@@ -62,20 +62,21 @@ class Watch:
             container.values() if isinstance(container, dict) else container for container in containers if container
         ]
         self._seen_objects, self._seen_facts = self._objects(), self._facts()
+        self._addresses = [*map(Tensor.data_ptr, self.tensors)]
 
     def _objects(self) -> list[Any]:
         return [*chain.from_iterable(self._filled), *map(dict.get, self._owners, self._keys, strict=False)]
 
     def _facts(self) -> list[Any]:
         return [
-            *map(Tensor.data_ptr, self.tensors),
             *map(Tensor.is_contiguous, self._weights),
             *map(Tensor.numel, self.tensors),
             *map(_training_flags, self._trained),
             *map(len, self._namespaces),
         ]
 
-    def unchanged(self) -> bool:
+    def same_structure(self) -> bool:
+        """Whether all is as it was, except perhaps for where the tensors' memory lies."""
         objects = self._objects()
         return (
             len(objects) == len(self._seen_objects)
@@ -83,3 +84,6 @@ class Watch:
             and not any(self._empty)
             and self._facts() == self._seen_facts
         )
+
+    def unchanged(self) -> bool:
+        return self.same_structure() and [*map(Tensor.data_ptr, self.tensors)] == self._addresses

@@ -1,201 +1,123 @@
-"""The engine's verbs, as passes of the kernels over workspaces."""
+"""What a procedure calls in place of the actor and the critics. All but their calls is passed on to the modules."""
 
-import threading
+import copy
 from collections.abc import Sequence
-from operator import attrgetter, is_, itemgetter
-from typing import Any, override
+from typing import Any
 
-import numpy as np
 import torch
-from torch import nn
-from torch.autograd.graph import increment_version
+from stable_baselines3.common.torch_layers import NatureCNN
+from torch import Tensor, nn
 
-from sb3_td3x.engines import Observations
-from sb3_td3x.engines.compiled import workspace
-from sb3_td3x.engines.compiled.kernels.records import Pass
-from sb3_td3x.engines.compiled.kernels.vectors import LANES
-from sb3_td3x.engines.compiled.support import Mlps, Trainable
-from sb3_td3x.engines.compiled.workspace import Workspace, addresses, count_rows, padded
-from sb3_td3x.engines.ownership import no_sharing
-from sb3_td3x.observations.parts import each
-
-PREDICT_ROWS = 1024  # Larger batches are cut up, so scratch memory is bounded.
-_gradient = attrgetter("grad")
+from sb3_td3x.engines import inner
+from sb3_td3x.engines.compiled.stack import Call, Stack
+from sb3_td3x.engines.compiled.support import ATTRIBUTES
+from sb3_td3x.engines.switches import is_transformed
+from sb3_td3x.engines.watch import Watch
+from sb3_td3x.observations.parts import parts
 
 
-def _zeros_like(parameter: torch.Tensor) -> np.ndarray:
-    return workspace.allocate(parameter.numel()).reshape(parameter.shape)
-
-
-class GradientSpace(Workspace):
-    """A workspace in which gradients can also be pushed back."""
-
-    def __init__(self, mlps: Mlps, capacity: int) -> None:
-        super().__init__(mlps, capacity)
-        self.output_gradients = [padded(*outputs.shape) for outputs in self.outputs]
-        self.action_gradients = padded(len(self.table), *self.actions.shape)
-        self.table["output_gradient"] = np.transpose([addresses(matrices) for matrices in self.output_gradients])
-        self.table["input_gradient"][:, 0] = addresses(self.action_gradients)
-        self.table["input_gradient"][:, 1:] = self.table["output_gradient"][:, :-1]
-
-
-class TrainingSpace(GradientSpace):
-    """A workspace that also knows the targets, the parameters' gradients and Adam's state."""
-
-    def __init__(self, trainable: Trainable, gradients: list[np.ndarray], capacity: int) -> None:
-        super().__init__(trainable.mlps, capacity)
-        self.point("target", trainable.targets.parameters())
-        self.point("gradient", [torch.from_numpy(gradient) for gradient in gradients])
-        for field in ("step", "exp_avg", "exp_avg_sq"):
-            self.point(field, [trainable.optimizer.state[parameter][field] for parameter in self.mlps.parameters()])
-        # Products write whole vectors, so a weight's gradient takes a detour unless its rows are whole vectors too.
-        shapes = {index: layer.weight.shape for index, layer in enumerate(self.mlps.networks[0])}
-        self.detours = {index: padded(len(self.table), *shape) for index, shape in shapes.items() if shape[1] % LANES}
-        for index, matrices in self.detours.items():
-            self.table["padded_gradient"][:, index] = addresses(matrices)
-        self.sums, self.sum_gradients = padded(2, *self.outputs[-1].shape)  # The last layer's, if it has a tanh.
-        if self.mlps.networks[0][-1].activation is nn.Tanh:
-            self.table["sums"][:, -1], self.table["sum_gradient"][:, -1] = map(
-                addresses, (self.sums, self.sum_gradients)
-            )
+def _is_matrix(values: Any, rows: int, columns: int) -> bool:
+    return values.shape == (rows, columns) and rows > 0 and values.dtype == torch.float32 and values.is_cpu
 
 
 class _Network:
-    """MLPs and their targets, which take turns in one workspace."""
+    """Runs a module's MLPs on the kernels. Whatever is unusual about a call sends that call to the module itself."""
 
-    def __init__(self, trainable: Trainable) -> None:
-        self.trainable, self.parameters = trainable, trainable.mlps.parameters()
-        self.gradients = [_zeros_like(parameter) for parameter in self.parameters]
-        for parameter in self.parameters:
-            if not trainable.optimizer.state.get(parameter):  # Torch's Adam would make the same at its first step.
-                averages = {name: torch.from_numpy(_zeros_like(parameter)) for name in ("exp_avg", "exp_avg_sq")}
-                trainable.optimizer.state[parameter] = {"step": torch.from_numpy(np.zeros((), np.float32)), **averages}
-        self.space = TrainingSpace(trainable, self.gradients, capacity=1)
-        self.shown: list[torch.Tensor] = []
-        self.states = [item for state in trainable.optimizer.state.values() for item in state.values()]
-        self.targets = trainable.targets.parameters()
+    def __init__(self, module: Any, stack: Stack, is_target: bool, networks: Sequence[nn.Sequential]) -> None:
+        self._module, self._stack, self._is_target, self._networks = module, stack, is_target, networks
+        trainable = stack.tables.trainable
+        self._mlps = trainable.targets if is_target else trainable.mlps
+        self._weights = self._mlps.parameters()
+        self._n_actions = stack.tables.layers[0].n_in - self._mlps.n_features
+        # A procedure may add a hook or swap a parameter for the length of one call.
+        self._watch = Watch(networks if self._mlps.shapes is None else [module], [], ATTRIBUTES)
 
-    def _follow(self) -> None:
-        self.space.follow()
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._module, name)
 
-    def show_gradients(self) -> None:
-        """Let ``parameter.grad`` be the gradient of the last step, as it is after torch's."""
-        if not (self.shown and all(map(is_, map(_gradient, self.parameters), self.shown, strict=False))):
-            self.shown = [torch.from_numpy(gradient) for gradient in self.gradients]
-            for parameter, gradient in zip(self.parameters, self.shown, strict=True):
-                parameter.grad = gradient
+    def __deepcopy__(self, memo: dict[int, Any]) -> nn.Module:
+        return copy.deepcopy(self._module, memo)
 
-    def _room(self, rows: int) -> TrainingSpace:
-        if rows > self.space.capacity:
-            self.space = TrainingSpace(self.trainable, self.gradients, rows)
-        return self.space
+    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+        return self.forward(*arguments, **keywords)
 
-    def _descend(self) -> None:
-        space, group = self.space, self.trainable.optimizer.param_groups[0]
-        decays = (0, group["weight_decay"]) if group["decoupled_weight_decay"] else (group["weight_decay"], 0)
-        space.adam_settings[:] = (group["lr"], *group["betas"], group["eps"], *decays)
-        space.run(Pass.BACKWARD)
-        with no_sharing:
-            self._follow()
-            space.run(Pass.STEP)
-        increment_version(self.parameters + self.states)
+    def _flattened(self, observations: Any) -> list[Tensor] | None:
+        """The parts of the observations, if they need only be laid side by side and perhaps normalised."""
+        shapes, given = self._mlps.shapes, parts(observations)
+        if shapes is None or given.keys() != shapes.keys():
+            return None
+        if any(given[key].shape[1:] != shape or given[key].requires_grad for key, shape in shapes.items()):
+            return None
+        return [given[key].float().reshape(len(given[key]), torch.Size(shape).numel()) for key, shape in shapes.items()]
 
-    def move_target(self, tau: float) -> None:
-        self.space.task["tau"] = tau
-        with no_sharing:
-            self._follow()
-            self.space.run(Pass.MOVE_TARGET)
-        increment_version(self.targets)
+    def _features(self, observations: Any, learns: bool) -> Tensor:
+        extractor = self._module.features_extractor
+        if type(extractor) is NatureCNN and observations.ndim == 4:  # Convolutions are faster on pixels in this order.
+            observations = observations.contiguous(memory_format=torch.channels_last)
+        with torch.set_grad_enabled(learns and torch.is_grad_enabled()):
+            return self._module.extract_features(observations, extractor)
+
+    def _is_usual(self, members: range, *inputs: Tensor) -> bool:
+        flags = {weight.requires_grad for weight in self._chosen_weights(members)}
+        return len(flags) == 1 and not is_transformed(*inputs) and self._watch.same_structure()
+
+    def _chosen_weights(self, members: range) -> list[Tensor]:
+        return self._weights[: 2 * len(self._stack.tables.layers) * len(members)]
+
+    def _evaluate(self, members: range, observations: Any, actions: list[Tensor], learns: bool) -> Sequence[Tensor]:
+        """The outputs of the first few MLPs. ``learns`` says whether gradients reach the extractor."""
+        flattened = self._flattened(observations)
+        blocks = (flattened or [self._features(observations, learns)]) + actions
+        rows, n_features = len(blocks[0]), self._mlps.n_features
+        widths = [block.shape[1] for block in flattened] if flattened else [n_features]
+        if not all(map(_is_matrix, blocks, [rows] * len(blocks), [*widths, self._n_actions], strict=False)):
+            features = self._features(observations, learns) if flattened else blocks[0]
+            return [self._networks[member](torch.cat([features, *actions], dim=1)) for member in members]
+        call = Call(self._stack, members, self._is_target, blocks, normalizes=bool(flattened))
+        if not torch.is_grad_enabled():
+            return call.outputs()
+        first = next((place for place, block in enumerate(blocks) if block.requires_grad), len(blocks))
+        return call.track(self._chosen_weights(members), blocks[first:])
 
 
 class CompiledActor(_Network):
-    def evaluate(self, observations: Observations) -> np.ndarray:
-        return self._room(count_rows(observations)).evaluate(Pass.FORWARD, observations)[0]
+    """The kernels stop short of the last tanh, which is left to the procedure's own arithmetic."""
 
-    def evaluate_with_sums(self, observations: Observations) -> tuple[np.ndarray, np.ndarray]:
-        actions = self.evaluate(observations)
-        return actions, self.space.sums[0, : len(actions)].copy()
+    def __init__(self, module: Any, stack: Stack, is_target: bool) -> None:
+        super().__init__(module, stack, is_target, [module.mu])
+        self._networks = [module.mu[:-1]]
 
-    def evaluate_target(self, observations: Observations) -> np.ndarray:
-        return self._room(count_rows(observations)).evaluate(Pass.FORWARD_TARGET, observations)[0]
+    def forward(self, obs: Any) -> Tensor:
+        if not self._is_usual(range(1), *parts(obs).values()):
+            return self._module(obs)
+        return self._evaluate(range(1), obs, [], learns=True)[0].tanh()
 
-    def descend(self, gradient: np.ndarray, sum_gradient: np.ndarray | None = None) -> None:
-        self.space.output_gradients[-1][0, : len(gradient)] = gradient
-        self.space.sum_gradients[0, : len(gradient)] = 0 if sum_gradient is None else sum_gradient
-        self._descend()
+    def actions_and_sums(self, obs: Any) -> tuple[Tensor, Tensor]:
+        if not self._is_usual(range(1), *parts(obs).values()):
+            return inner.actions_and_sums(self._module, obs)
+        (sums,) = self._evaluate(range(1), obs, [], learns=True)
+        return sums.tanh(), sums
 
 
 class CompiledCritics(_Network):
-    def __init__(self, trainable: Trainable) -> None:
-        super().__init__(trainable)
-        # Threads share one critic by rows, but all critics by networks. Separate memory stays in each core's cache.
-        self.singles: dict[int, GradientSpace] = {}
+    def __init__(self, module: Any, stack: Stack, is_target: bool) -> None:
+        super().__init__(module, stack, is_target, module.q_networks)
+        self._all = range(len(module.q_networks))
 
-    @override
-    def _follow(self) -> None:
-        for space in (self.space, *self.singles.values()):
-            space.follow()
+    def forward(self, obs: Any, actions: Tensor) -> tuple[Tensor, ...]:
+        if not self._is_usual(self._all, *parts(obs).values(), actions):
+            return self._module(obs, actions)
+        return tuple(map(self._module.values_of, self._evaluate_all(obs, actions)))
 
-    def evaluate(self, observations: Observations, actions: np.ndarray) -> np.ndarray:
-        return self.evaluate_with_forecasts(observations, actions)[0]
+    def all_outputs(self, obs: Any, actions: Tensor) -> list[Tensor]:
+        if not self._is_usual(self._all, *parts(obs).values(), actions):
+            return inner.all_outputs(self._module, obs, actions)
+        return self._evaluate_all(obs, actions)
 
-    def evaluate_with_forecasts(self, observations: Observations, actions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        outputs = self._room(len(actions)).evaluate(Pass.FORWARD, observations, actions)
-        return outputs[..., 0], outputs[..., 1:]
+    def _evaluate_all(self, obs: Any, actions: Tensor) -> list[Tensor]:
+        return [*self._evaluate(self._all, obs, [actions], learns=not self._module.share_features_extractor)]
 
-    def evaluate_target(self, observations: Observations, actions: np.ndarray) -> np.ndarray:
-        return self._room(len(actions)).evaluate(Pass.FORWARD_TARGET, observations, actions)[..., 0]
-
-    def descend(self, gradient: np.ndarray, forecast_gradient: np.ndarray | None = None) -> None:
-        gradients = self.space.output_gradients[-1][:, : gradient.shape[1]]
-        gradients[..., 0], gradients[..., 1:] = gradient, 0 if forecast_gradient is None else forecast_gradient
-        self._descend()
-
-    def evaluate_one(self, index: int, observations: Observations, actions: np.ndarray) -> np.ndarray:
-        if index not in self.singles or len(actions) > self.singles[index].capacity:
-            mlps = self.trainable.mlps
-            self.singles[index] = GradientSpace(mlps._replace(networks=[mlps.networks[index]]), len(actions))
-        self.single = self.singles[index]
-        return self.single.evaluate(Pass.FORWARD, observations, actions)[0, :, 0]
-
-    def action_gradient(self, gradient: np.ndarray) -> np.ndarray:
-        self.single.output_gradients[-1][0, : len(gradient), 0] = gradient
-        self.single.run(Pass.BACKWARD_TO_ACTIONS)
-        return self.single.action_gradients[0, : len(gradient)].copy()
-
-
-class CompiledEngine:
-    """Trains in the memory of the modules and optimisers. It is valid only while their structure stays the same."""
-
-    xp = np
-
-    def __init__(self, actors: Sequence[Trainable], critics: Trainable) -> None:
-        self.actors = [CompiledActor(actor) for actor in actors]
-        self.critics = CompiledCritics(critics)
-
-    def asarray(self, values: Any) -> Any:
-        if isinstance(values, np.ndarray):
-            return values
-        return each(self.asarray, values) if isinstance(values, dict) else values.numpy(force=True)
-
-    def prepare(self) -> None:
-        for network in (*self.actors, self.critics):
-            network.show_gradients()
-
-
-class CompiledPredictor:
-    """Evaluates one MLP, for any thread."""
-
-    def __init__(self, mlps: Mlps) -> None:
-        self.space = Workspace(mlps, capacity=1)
-        self.lock = threading.Lock()
-
-    def __call__(self, observations: Observations) -> np.ndarray:
-        rows = count_rows(observations)
-        if rows > PREDICT_ROWS:
-            chunks = [slice(start, start + PREDICT_ROWS) for start in range(0, rows, PREDICT_ROWS)]
-            return np.concatenate([self(each(itemgetter(chunk), observations)) for chunk in chunks])
-        with self.lock:
-            if rows > self.space.capacity:
-                self.space = Workspace(self.space.mlps, rows)
-            return self.space.evaluate(Pass.FORWARD, observations)[0]
+    def q1_forward(self, obs: Any, actions: Tensor) -> Tensor:
+        if not self._is_usual(range(1), *parts(obs).values(), actions):
+            return self._module.q1_forward(obs, actions)
+        return self._module.values_of(self._evaluate(range(1), obs, [actions], learns=False)[0])

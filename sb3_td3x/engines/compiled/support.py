@@ -7,41 +7,55 @@ import torch
 from stable_baselines3.common.torch_layers import CombinedExtractor, FlattenExtractor
 from torch import Tensor, nn
 
+from sb3_td3x.engines import UnsupportedError
 from sb3_td3x.engines.watch import GLOBAL_HOOKS, MODULE_HOOKS, OPTIMIZER_HOOKS, TENSOR_HOOKS
 from sb3_td3x.observations.normalizer import NormalizedExtractor, Normalizer, is_vector
 
-Shapes = dict[str | None, tuple[int, ...]]  # An observation's parts in feature order. A lone array has the key None.
+# What the networks and their layers keep outside torch's registries.
+ATTRIBUTES: tuple[str, ...] = (
+    "optimizer",
+    "q_networks",
+    "observation_space",
+    "n_forecasts",
+    "share_features_extractor",
+)
+ATTRIBUTES += ("alpha", "eps", "normalized_shape")
 
-
-class UnsupportedError(Exception):
-    """The compiled engine cannot serve this. The message is the reason."""
+type Shapes = dict[
+    str | None, tuple[int, ...]
+]  # An observation's parts in feature order. A lone array has the key None.
 
 
 class Layer(NamedTuple):
     weight: Tensor
     bias: Tensor
-    activation: type[nn.Module] | None
+    n_in: int
+    n_out: int
+    activation: type[nn.Module] | None = None
     epsilon: float | None = None  # That of the LayerNorm before the activation, if there is one.
 
 
 class Mlps(NamedTuple):
-    """Equally shaped MLPs that read the same input: a flattened observation, then perhaps an action."""
+    """Equally shaped MLPs that read the same input: features, then perhaps an action."""
 
-    shapes: Shapes
     networks: list[list[Layer]]
+    n_features: int
+    shapes: Shapes | None  # The features are these parts of an observation, flattened. None if torch extracts them.
     normalizer: Normalizer | None = None  # Of the flattened observation.
+    why_torch: str | None = None  # Why it is torch that extracts them.
 
     def parameters(self) -> list[Tensor]:
         return [tensor for network in self.networks for layer in network for tensor in (layer.weight, layer.bias)]
 
-    def outlines(self) -> list[list[Any]]:
-        return [[(weight.shape, *rest) for weight, _, *rest in network] for network in self.networks]
+    def outlines(self) -> list[list[tuple[object, ...]]]:
+        return [[layer[2:] for layer in network] for network in self.networks]
 
 
 class Trainable(NamedTuple):
     mlps: Mlps
     targets: Mlps
     optimizer: torch.optim.Optimizer
+    others: Sequence[tuple[Tensor, Tensor]] = ()  # The extractor's parameters, each with its twin in the target.
 
 
 def require(condition: object, reason: str) -> None:
@@ -84,6 +98,8 @@ def _count_features(shapes: Shapes) -> int:
 
 
 def _read_features(extractor: Any, space: Any) -> tuple[Shapes, Normalizer | None]:
+    for module in extractor.modules():
+        require_untouched(module)
     if type(extractor) is not NormalizedExtractor:
         return _read_shapes(extractor, space), None
     shapes, normalizer = _read_shapes(extractor.extractor, space), extractor.normalizer
@@ -94,19 +110,20 @@ def _read_features(extractor: Any, space: Any) -> tuple[Shapes, Normalizer | Non
     return shapes, normalizer
 
 
-def _read_layers(network: Any, n_in: int, n_out: int) -> list[Layer]:
+def _read_layers(network: Any, n_in: int | None) -> list[Layer]:
     require(type(network) is nn.Sequential, f"a network is a {type(network).__name__}, not a Sequential")
     layers: list[Layer] = []
     for module in network:
         require_untouched(module)
         if type(module) is nn.Linear:
             require(module.bias is not None, "a Linear layer has no bias")
-            _require_plain_memory(module.weight, (len(module.weight), n_in))
-            n_in = len(module.weight)
-            _require_plain_memory(module.bias, (n_in,))
-            layers.append(Layer(module.weight, module.bias, None))
+            n_out, n_in = len(module.weight), n_in or module.weight.shape[-1]
+            _require_plain_memory(module.weight, (n_out, n_in))
+            _require_plain_memory(module.bias, (n_out,))
+            layers.append(Layer(module.weight, module.bias, n_in, n_out))
+            n_in = n_out
         elif type(module) is nn.LayerNorm:
-            require(layers and layers[-1][2:] == (None, None), "a LayerNorm does not follow a Linear layer")
+            require(layers and layers[-1][4:] == (None, None), "a LayerNorm does not follow a Linear layer")
             require(not [*module.parameters()], "a LayerNorm has parameters")
             require(module.normalized_shape == (n_in,), "a LayerNorm does not span its layer")
             layers[-1] = layers[-1]._replace(epsilon=module.eps)
@@ -115,31 +132,47 @@ def _read_layers(network: Any, n_in: int, n_out: int) -> list[Layer]:
             require(getattr(module, "alpha", 1) == 1, "an ELU's alpha is not 1")
             require(layers and layers[-1].activation is None, "an activation does not follow a Linear layer")
             layers[-1] = layers[-1]._replace(activation=type(module))
-    require(layers and n_in == n_out, f"a network has {n_in} outputs, not {n_out}")
+    require(layers, "a network has no layers")
     return layers
 
 
-def read_mlps(model: Any, networks: Sequence[nn.Module], n_actions: int, n_out: int) -> Mlps:
+def _extractors_parameters(model: Any) -> list[Tensor]:
+    return list(model.features_extractor.parameters())
+
+
+def read_mlps(model: Any, networks: Sequence[nn.Module], n_actions: int) -> Mlps:
     """Read the ``networks`` that ``model`` applies to its features and to ``n_actions`` further inputs."""
-    for module in (*model.modules(), *networks):
+    for module in (model, *networks):
         require_untouched(module)
-    shapes, normalizer = _read_features(model.features_extractor, model.observation_space)
-    n_in = _count_features(shapes) + n_actions
-    mlps = Mlps(shapes, [_read_layers(network, n_in, n_out) for network in networks], normalizer)
+    shapes, normalizer, why_torch = None, None, None
+    try:
+        shapes, normalizer = _read_features(model.features_extractor, model.observation_space)
+    except UnsupportedError as error:
+        why_torch = str(error)
+    n_in = None if shapes is None else _count_features(shapes) + n_actions
+    layers = [_read_layers(network, n_in) for network in networks]
+    require(layers and layers[0][0].n_in > n_actions, "a network reads no features")
+    mlps = Mlps(layers, layers[0][0].n_in - n_actions, shapes, normalizer, why_torch)
     # Targets are paired with their networks in the order of parameters().
-    require(list(map(id, mlps.parameters())) == list(map(id, model.parameters())), "parameters are shared or reordered")
+    expected = _extractors_parameters(model) + mlps.parameters()
+    require([*map(id, expected)] == [*map(id, model.parameters())], "parameters are shared or reordered")
     return mlps
 
 
-def read_trainable(mlps: Mlps, targets: Mlps, optimizer: torch.optim.Optimizer) -> Trainable:
-    """Require that the MLPs match each other and their targets, and that plain Adam trains all their parameters."""
-    first, *others = mlps.outlines()
-    require(all(outline == first for outline in others), "the networks differ in shape from each other")
+def read_trainable(model: Any, target: Any, mlps: Mlps, targets: Mlps) -> Trainable:
+    """Require that the MLPs match each other and their targets, and that plain Adam trains all the parameters."""
+    first, *rest = mlps.outlines()
+    require(all(outline == first for outline in rest), "the networks differ in shape from each other")
+    others, twins = _extractors_parameters(model), _extractors_parameters(target)
     ours, theirs = ((one.outlines(), one.shapes, one.normalizer) for one in (mlps, targets))
-    require(ours == theirs, "a target differs from its network")
-    parameters = mlps.parameters()
-    tensors = parameters + targets.parameters()
+    require(ours == theirs and len(others) == len(twins), "a target differs from its network")
+    for parameter, twin in zip(others, twins, strict=True):
+        _require_plain_memory(parameter, parameter.shape)
+        _require_plain_memory(twin, parameter.shape)
+    parameters, optimizer = mlps.parameters() + others, model.optimizer
+    tensors = parameters + targets.parameters() + twins
     require(len({tensor.data_ptr() for tensor in tensors}) == len(tensors), "layers share their weights")
+    require(all(parameter.requires_grad for parameter in mlps.parameters()), "a parameter is frozen")
 
     require(type(optimizer) in (torch.optim.Adam, torch.optim.AdamW), f"the optimiser is {type(optimizer).__name__}")
     require_untouched(optimizer, OPTIMIZER_HOOKS)
@@ -150,10 +183,9 @@ def read_trainable(mlps: Mlps, targets: Mlps, optimizer: torch.optim.Optimizer) 
     same = sorted(map(id, group["params"])) == sorted(map(id, parameters))
     require(same, "the optimiser's parameters are not those of its network")
     for parameter in parameters:
-        require(parameter.requires_grad, "a parameter is frozen")
         require(not any(getattr(parameter, hook) for hook in TENSOR_HOOKS), "a hook is registered on a parameter")
         if state := optimizer.state.get(parameter):
             _require_plain_memory(state["step"], ())
             _require_plain_memory(state["exp_avg"], parameter.shape)
             _require_plain_memory(state["exp_avg_sq"], parameter.shape)
-    return Trainable(mlps, targets, optimizer)
+    return Trainable(mlps, targets, optimizer, list(zip(others, twins, strict=True)))

@@ -7,7 +7,7 @@ import numpy as np
 from numba import njit
 
 from sb3_td3x.engines.compiled.kernels.memory import FLOAT, OPTIONS, Matrix, at, floats, kernel, summing_kernel
-from sb3_td3x.engines.compiled.kernels.records import ELU, RELU, TANH
+from sb3_td3x.engines.compiled.kernels.records import ELU, RELU, TANH, settings_at
 
 f32 = np.float32
 ROUNDER = f32(1.5 * 2**23 + 127)  # Adding it rounds to a whole n, and leaves the exponent of 2 ** n in the low bits.
@@ -19,20 +19,33 @@ formula = njit(fastmath={"contract"}, forceinline=True, **OPTIONS)
 
 
 @formula
-def _expm1(y: Any) -> Any:
-    """``exp(y) - 1``, for y from -20 to 20. Libm's does not vectorise."""
+def _split_exp(y: Any) -> tuple[Any, Any]:
+    """``(2 ** n, exp(r) - 1)``, where ``exp(y) = 2 ** n * exp(r)``, for y from -87 to 88. Libm does not vectorise."""
     rounded = y * f32(1 / math.log(2)) + ROUNDER
     n = rounded - ROUNDER
-    r = y - n * LN2_HIGH - n * LN2_LOW  # So exp(y) = 2 ** n * exp(r), and r is small enough for Taylor's series.
+    r = y - n * LN2_HIGH - n * LN2_LOW  # Small enough for Taylor's series.
     r2 = r * r
     series = r + r2 * (f32(1 / 2) + r * f32(1 / 6))
     series += r2 * r2 * (f32(1 / 24) + r * f32(1 / 120) + r2 * (f32(1 / 720) + r * f32(1 / 5040)))
-    scale = np.int32(f32(rounded).view(np.int32) << 23).view(f32)
+    return np.int32(f32(rounded).view(np.int32) << 23).view(f32), series
+
+
+@formula
+def _expm1(y: Any) -> Any:
+    scale, series = _split_exp(y)
     return scale * series + (scale - f32(1))
 
 
 @formula
-def _tanh(x: Any) -> Any:
+def exp(y: Any) -> Any:
+    """The square of ``exp(y / 2)``, which overflows and underflows as it should."""
+    scale, series = _split_exp(np.copysign(f32(60), y) if abs(y) > f32(120) else y * f32(0.5))
+    root = scale * series + scale
+    return root * root
+
+
+@formula
+def tanh(x: Any) -> Any:
     """``e / (e + 2)`` with ``e = expm1(2|x|)``, good to 3 units in the last place."""
     e = _expm1(f32(20) if abs(x) > f32(10) else f32(2) * abs(x))
     return np.copysign(e / (e + f32(2)), x)
@@ -52,7 +65,7 @@ def apply_curve(values: Matrix, activation: int) -> None:
         row = floats(at(values, i, 0))
         if activation == TANH:
             for j in range(columns):
-                row[j] = _tanh(row[j])
+                row[j] = tanh(row[j])
         else:
             for j in range(columns):
                 row[j] = _elu(row[j])
@@ -88,20 +101,10 @@ def multiply_in_place(out: Matrix, a: Matrix, weight: Matrix, bias: int, floor: 
 
 
 @kernel
-def normalize(values: Matrix, shift: int, scale: int, limit: np.float32) -> None:
-    """``values = clip((values - shift) * scale, -limit, limit)``. A NaN stays a NaN."""
-    for i in range(values.rows):
-        row = floats(at(values, i, 0))
-        for j in range(values.columns):
-            value = (row[j] - floats(shift)[j]) * floats(scale)[j]
-            row[j] = np.copysign(limit, value) if abs(value) > limit else value
-
-
-@kernel
-def sum_rows(out: int, values: Matrix) -> None:
-    """``out = values.sum(axis=0)``."""
+def sum_rows(out: int, values: Matrix, adds: int) -> None:
+    """``out = values.sum(axis=0)``, or ``+=`` if ``adds``."""
     total = floats(out)
-    for j in range(values.columns):
+    for j in range(0 if adds else values.columns):
         total[j] = 0
     for i in range(values.rows):
         row = floats(at(values, i, 0))
@@ -119,22 +122,13 @@ def copy_rows(out: Matrix, values: Matrix) -> None:
 
 
 @kernel
-def add_rows(out: Matrix, values: Matrix) -> None:
-    """``out += values``."""
-    for i in range(values.rows):
-        target, row = floats(at(out, i, 0)), floats(at(values, i, 0))
-        for j in range(values.columns):
-            target[j] += row[j]
-
-
-@kernel
-def adam(parameter: Any, begin: int, end: int, task: Any) -> None:
+def adam(parameter: Any, begin: int, end: int) -> None:
     """One step of ``torch.optim.Adam`` on ``parameter[begin:end]``. The step has been counted already."""
-    step = np.float64(floats(parameter.step)[0])
-    rate = f32(task.lr / (1 - task.beta1**step))
-    correction = f32(1 / math.sqrt(1 - task.beta2**step))
-    pull, keep, add = f32(1 - task.beta1), f32(task.beta2), f32(1 - task.beta2)
-    eps, l2_decay, shrink = f32(task.eps), f32(task.l2_decay), f32(1 - task.lr * task.decoupled_decay)
+    step, settings = np.float64(floats(parameter.step)[0]), settings_at(parameter.settings)
+    rate = f32(settings.lr / (1 - settings.beta1**step))
+    correction = f32(1 / math.sqrt(1 - settings.beta2**step))
+    pull, keep, add = f32(1 - settings.beta1), f32(settings.beta2), f32(1 - settings.beta2)
+    eps, l2_decay, shrink = f32(settings.eps), f32(settings.l2_decay), f32(1 - settings.lr * settings.decoupled_decay)
     values, gradients = floats(parameter.value + begin * FLOAT), floats(parameter.gradient + begin * FLOAT)
     means, squares = floats(parameter.exp_avg + begin * FLOAT), floats(parameter.exp_avg_sq + begin * FLOAT)
     for i in range(end - begin):
@@ -148,9 +142,9 @@ def adam(parameter: Any, begin: int, end: int, task: Any) -> None:
 
 
 @kernel
-def polyak(parameter: Any, begin: int, end: int, tau: float) -> None:
-    """``target[begin:end] = (1 - tau) * target[begin:end] + tau * value[begin:end]``."""
+def polyak(parameter: Any, begin: int, end: int, tau: int) -> None:
+    """``target[begin:end] = (1 - tau) * target[begin:end] + tau * value[begin:end]``, given the address of tau."""
     targets, values = floats(parameter.target + begin * FLOAT), floats(parameter.value + begin * FLOAT)
-    keep, take = f32(1 - tau), f32(tau)
+    keep, take = f32(1) - floats(tau)[0], floats(tau)[0]
     for i in range(end - begin):
         targets[i] = keep * targets[i] + take * values[i]

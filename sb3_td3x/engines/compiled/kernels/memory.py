@@ -45,6 +45,26 @@ floats = pointer_to(types.CPointer(types.float32))
 words = pointer_to(types.CPointer(types.uint64))
 
 
+@intrinsic(prefer_literal=True)
+def unpack(_: Any, address: Any, count: Any) -> Any:
+    """The ``count`` (a constant) 64-bit integers at an address, as a tuple."""
+    result = types.UniTuple(types.int64, count.literal_value)
+
+    def emit(context: Any, builder: Any, _: Any, values: Any) -> Any:
+        return builder.load(builder.inttoptr(values[0], context.get_value_type(result).as_pointer()))
+
+    return result(types.int64, count), emit
+
+
+@helper
+def portion(size: int, group: int, part: int, parts: int) -> tuple[int, int]:
+    """Where one of the ``parts`` parts of ``size`` things begins and ends, if they are dealt in whole groups."""
+    if parts == 1:
+        return 0, size
+    groups = -(-size // group)
+    return min(groups * part // parts * group, size), min(groups * (part + 1) // parts * group, size)
+
+
 class Matrix(NamedTuple):
     """A view of float32 values. Strides are in bytes."""
 

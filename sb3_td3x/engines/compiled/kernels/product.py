@@ -50,6 +50,7 @@ MASK_BYTES = 8 * (HEIGHT + LANES)
 DENSE_BLOCKS = {1: 8, 2: 6, 3: 4}
 DENSE_WIDTH = max(DENSE_BLOCKS)
 NO_FLOOR = np.float32(-np.inf)
+ONTO_OUT = -1  # In place of a bias: add the product to what ``out`` holds.
 ONE = np.uint64(1)
 
 
@@ -157,7 +158,7 @@ def _find_nonzeros(masks: int, a: Matrix, has_zeros: bool) -> int:
 def multiply(out: Matrix, a: Matrix, b: Matrix, bias: int, floor: np.float32, has_zeros: bool) -> None:
     """``out = maximum(bias + a @ b, floor)``.
 
-    :param bias: the address of a value for each column, or 0 for none
+    :param bias: the address of a value for each column, 0 for none, or ONTO_OUT
     :param has_zeros: whether ``a`` is worth searching for zeros
     """
     tile, first_row, masks = stack_space(TILE_BYTES), stack_space(TILE_STRIDE), stack_space(MASK_BYTES)
@@ -175,7 +176,7 @@ def multiply(out: Matrix, a: Matrix, b: Matrix, bias: int, floor: np.float32, ha
                 next_k, next_j = (k, end * LANES) if end < vectors else (k + DEPTH, 0)
                 upcoming = _by_rows(window(b, next_k, next_j, DEPTH, WIDTH * LANES))
                 target = start = window(out, i, j, HEIGHT, width * LANES)
-                if k == 0:
+                if k == 0 and bias != ONTO_OUT:
                     start = Matrix(first_row, target.rows, target.columns, 0, FLOAT)
                     for column in range(width * LANES):
                         floats(first_row)[column] = floats(bias)[j + column] if bias and column < target.columns else 0

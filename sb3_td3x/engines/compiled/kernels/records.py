@@ -1,6 +1,6 @@
 """The records through which Python describes networks and work to the kernels."""
 
-from enum import IntEnum
+from enum import IntEnum, auto
 
 import numpy as np
 from numba import from_dtype
@@ -11,50 +11,61 @@ from sb3_td3x.engines.compiled.kernels.memory import CACHE_LINE, FLOAT, pointer_
 LINEAR, RELU, TANH, ELU = range(4)  # A layer's activation.
 
 
-class Pass(IntEnum):
-    FORWARD = 0
-    FORWARD_TARGET = 1
-    BACKWARD = 2  # To every layer's output, and from there to the weights with STEP.
-    BACKWARD_TO_ACTIONS = 3
-    STEP = 4
-    MOVE_TARGET = 5
-    NORMALIZE = 6  # The inputs, in place. All networks read them, so it precedes their shares.
+class Op(IntEnum):
+    """What an instruction does. The kernel that serves each one names its arguments."""
+
+    # On a whole MLP: see ``passes``.
+    FORWARD = auto()
+    BACKWARD = auto()
+    STEP = auto()
+    MOVE_LAYERS = auto()
+    # On parameters, one at a time.
+    COUNT_STEPS = auto()
+    ADAM = auto()
+    MOVE_TENSOR = auto()
+    # On other tensors: see ``arithmetic``.
+    NORMALIZE = auto()
+    COPY = auto()
+    MAP = auto()
+    REDUCE = auto()
+    INDEX = auto()
 
 
 def _integers(*names: str) -> list[tuple[str, type]]:
     return [(name, np.int64) for name in names]
 
 
-# The addresses of a contiguous parameter, of its gradient, of Adam's state for it and of its twin in the target.
-PARAMETER = np.dtype(_integers("value", "gradient", "exp_avg", "exp_avg_sq", "step", "target"))
+# An instruction and the ``fellows - 1`` after it have the same op and size, and may run side by side.
+# ``threads`` is the most that they can keep busy.
+ARGUMENTS = 11
+INSTRUCTION = np.dtype([*_integers("op", "fellows", "threads"), ("arguments", np.int64, ARGUMENTS)])
 
-# ``inputs`` to ``gains`` are the addresses of matrices whose rows are ``row_stride`` apart. The last five may be 0.
-# ``sums`` gets the outputs as they are before a tanh, and ``sum_gradient`` joins the gradient there.
-# A layer with a LayerNorm keeps its result in ``standardized``, and the factor by which it scaled a row in ``gains``.
+ADAM_SETTINGS = np.dtype(
+    [(name, np.float64) for name in ("lr", "beta1", "beta2", "eps", "l2_decay", "decoupled_decay")]
+)
+
+# The addresses of a contiguous parameter, of its twin in the target, of its gradient and of Adam's state and settings.
+PARAMETER = np.dtype(_integers("value", "target", "gradient", "step", "exp_avg", "exp_avg_sq", "settings", "size"))
+
+# ``weight`` and ``bias`` are the addresses of PARAMETER records. ``epsilon`` is that of its LayerNorm, if any.
+# Products write whole vectors, so a weight's gradient goes by way of ``detour`` unless its rows are whole vectors too.
 LAYER = np.dtype(
     [
-        *_integers("n_in", "n_out", "activation", "sparse_inputs", "sparse_gradient"),
-        *_integers("inputs", "outputs", "input_gradient", "output_gradient", "padded_gradient"),
-        *_integers("sums", "sum_gradient", "standardized", "gains"),
+        *_integers("n_in", "n_out", "activation", "sparse_inputs", "sparse_gradient", "weight", "bias", "detour"),
         ("epsilon", np.float64),
-        ("weight", PARAMETER),
-        ("bias", PARAMETER),
     ]
 )
 
-ADAM_SETTINGS = ("lr", "beta1", "beta2", "eps", "l2_decay", "decoupled_decay")  # They lead a TASK, in this order.
+# One call's matrices at one layer, in rows that are ``row_stride`` apart. A LayerNorm keeps its result in
+# ``standardized``, and the factor by which it scaled each row in ``gains``. A backward pass has a second table of
+# these, in which ``inputs`` and ``outputs`` hold the gradients with respect to them.
+MATRICES = np.dtype(_integers("inputs", "outputs", "standardized", "gains"))
 
-# ``layers`` is the address of a (networks, depth) table of LAYER. The last ``n_actions`` inputs are the action.
-# ``shift`` and ``scale`` are the addresses of a value for each of the other inputs.
-TASK = np.dtype(
-    [
-        *[(name, np.float64) for name in (*ADAM_SETTINGS, "tau", "limit")],
-        *_integers("layers", "networks", "depth", "rows", "n_actions", "shift", "scale"),
-    ]
-)
-
+instruction_at = pointer_to(from_dtype(INSTRUCTION))
+settings_at = pointer_to(from_dtype(ADAM_SETTINGS))
+parameter_at = pointer_to(from_dtype(PARAMETER))
 layer_at = pointer_to(from_dtype(LAYER))
-task_at = pointer_to(from_dtype(TASK))
+matrices_at = pointer_to(from_dtype(MATRICES))
 
 
 @register_jitable

@@ -1,6 +1,6 @@
 """The kernels' entry point, and the helper threads that share its work.
 
-The caller posts a pass on a board, does the first share, and then takes any share that no helper has begun. So it never
+The caller posts an instruction on a board, does the first share, and then takes any share that no helper has begun. So it never
 waits for a helper that is asleep or off its core. Whoever waits yields the core, which lets runs share a busy machine.
 Numba's own thread pools spin instead, change torch's thread count, or abort when two threads use them.
 """
@@ -13,55 +13,60 @@ from contextlib import suppress
 import numpy as np
 
 from sb3_td3x.engines.compiled.kernels.cache import compile_entry
-from sb3_td3x.engines.compiled.kernels.memory import pasted, read_flag, swap_flag, words, yield_processor
-from sb3_td3x.engines.compiled.kernels.passes import count_step, normalize_inputs, run_share
-from sb3_td3x.engines.compiled.kernels.records import Pass, task_at
+from sb3_td3x.engines.compiled.kernels.interpreter import INSTRUCTION_BYTES, run_share
+from sb3_td3x.engines.compiled.kernels.memory import pasted, read_flag, swap_flag, unpack, words, yield_processor
+from sb3_td3x.engines.compiled.kernels.records import instruction_at
 
 MOST_THREADS = 8
-SLOT = 128  # The board's bytes for each share. Slot 0 holds the posted pass; the others hold a flag.
+SLOT = 128  # The board's bytes for each share. Slot 0 holds the posted instruction; the others hold a flag.
 DONE, OPEN, TAKEN = range(3)
-SERVE = -1  # In place of a pass: be the helper for one slot.
+SERVE = -1  # In place of a program: be the helper for one slot.
 PATIENCE = 4000  # How often an idle helper yields before it goes to sleep: a millisecond or two.
 
 
 @pasted
 def _take(board: int, share: int) -> bool:
-    """Do a share of the posted pass, unless someone else has taken it."""
+    """Do a share of the posted instruction, unless someone else has taken it."""
     flag = board + share * SLOT
     if read_flag(flag) != OPEN or not swap_flag(flag, OPEN, TAKEN):
         return False
-    posted = words(board)
-    run_share(np.int64(posted[0]), task_at(np.int64(posted[1])), share, np.int64(posted[2]))
+    instruction, shares = unpack(board, 2)
+    run_share(instruction, share, shares)
     swap_flag(flag, TAKEN, DONE)
     return True
 
 
-def _enter(kind: int, task: int, shares: int, board: int) -> bool:
-    """Run a pass to its end, and say whether a helper was missing. With SERVE, ``shares`` is the slot to serve."""
-    if kind == SERVE:
-        idle = 0
-        while idle < PATIENCE:
-            yield_processor()
-            idle = 0 if _take(board, shares) else idle + 1
-        return False
-    if kind == Pass.NORMALIZE:
-        normalize_inputs(task_at(task))
-        return False
-    if kind == Pass.STEP:
-        count_step(task_at(task))
-    if shares > 1:
-        posted = words(board)
-        posted[0], posted[1], posted[2] = kind, task, shares
+@pasted
+def _share_out(instruction: int, shares: int, board: int) -> None:
+    words(board)[0], words(board)[1] = instruction, shares
     for share in range(1, shares):
         swap_flag(board + share * SLOT, DONE, OPEN)
-    run_share(kind, task_at(task), np.int64(0), shares)
-    missing = False
+    run_share(instruction, np.int64(0), shares)
     for share in range(1, shares):
-        missing |= _take(board, share)
+        _take(board, share)
     for share in range(1, shares):
         while read_flag(board + share * SLOT) != DONE:
             yield_processor()
-    return missing
+
+
+def _enter(program: int, length: int, threads: int, board: int) -> bool:
+    """Run some instructions, and say whether all succeeded. With SERVE, ``threads`` is the slot to serve."""
+    if program == SERVE:
+        idle = 0
+        while idle < PATIENCE:
+            yield_processor()
+            idle = 0 if _take(board, threads) else idle + 1
+        return True
+    end = program + length * INSTRUCTION_BYTES
+    while program < end:
+        instruction = instruction_at(program)
+        shares = min(instruction.threads, threads)
+        if shares > 1:
+            _share_out(program, shares, board)
+        elif not run_share(program, np.int64(0), shares):
+            return False
+        program += instruction.fellows * INSTRUCTION_BYTES
+    return True
 
 
 enter = compile_entry(_enter, "boolean(int64, int64, int64, int64)")
@@ -77,14 +82,13 @@ class Team:
         self.pool = ThreadPoolExecutor(MOST_THREADS - 1, "td3x-helper")
         self.helpers: dict[int, Future[bool]] = {}
 
-    def run(self, kind: int, task: int, threads: int) -> None:
-        """Run a pass over the task at the given address."""
+    def run(self, program: int, length: int, threads: int) -> bool:
+        """Run the instructions at the given address, and say whether all succeeded."""
         if threads == 1 or self.lock.locked():
-            enter(kind, task, 1, 0)
-            return
+            return enter(program, length, 1, 0)
         with self.lock:
-            if enter(kind, task, threads, self.address):
-                self._wake(threads)
+            self._wake(threads)
+            return enter(program, length, threads, self.address)
 
     def _wake(self, threads: int) -> None:
         with suppress(RuntimeError):  # The pool refuses work once shutdown begins, though threads may still train.

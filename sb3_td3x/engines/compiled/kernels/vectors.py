@@ -110,6 +110,15 @@ def add_outer(_: Any, block: Any, row: Any, column: Any, stride: Any, rows: Any)
 
 
 @intrinsic
+def copy_vector(_: Any, target: Any, source: Any) -> Any:
+    def emit(_context: Any, builder: Any, _: Any, values: Any) -> None:
+        vector = builder.load(_pointer(builder, values[1], 0), align=FLOAT)
+        builder.store(vector, _pointer(builder, values[0], 0), align=FLOAT)
+
+    return types.void(types.int64, types.int64), emit
+
+
+@intrinsic
 def nonzero_bits(_: Any, address: Any) -> Any:
     """Bit i is set where value i of the vector at ``address`` is not zero."""
 

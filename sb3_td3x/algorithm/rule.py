@@ -1,0 +1,90 @@
+"""TD3's losses: Algorithm 1 of Fujimoto, van Hoof and Meger (2018), in plain torch. ``update`` applies them in turn."""
+
+import torch
+from stable_baselines3.common.type_aliases import ReplayBufferSamples
+from torch import Tensor
+
+from sb3_td3x.algorithm import losses
+from sb3_td3x.algorithm.context import BaseRule, Observations
+from sb3_td3x.engines.inner import actions_and_sums, all_outputs
+
+
+class Rule(BaseRule):
+    """What TD3 descends. To change the algorithm, override any of the first three methods, and pass ``rule=``.
+
+    ``batch`` has the fields of SB3's ``ReplayBufferSamples``. Its actions are scaled to [-1, 1], a time limit is not
+    among its ``dones``, and its ``discounts`` are gamma ** n.
+    """
+
+    replayable = True
+
+    def td_target(self, batch: ReplayBufferSamples) -> Tensor:
+        """``y = r + gamma * V(s')``, of shape (batch, 1). It is called without gradients."""
+        assert batch.discounts is not None
+        next_values = getattr(self, self.options.target_rule)(batch.next_observations)
+        return batch.rewards + batch.discounts * (1 - batch.dones) * next_values
+
+    def critic_loss(self, batch: ReplayBufferSamples, targets: Tensor) -> Tensor:
+        """``mean((Q_i(s, a) - y) ** 2)``, summed over the critics. Prioritised replay has losses of its own."""
+        if self.options.forecast_keys:
+            values, forecast_loss = self.values_and_forecast_loss(batch)
+            return self.value_loss(values, targets) + forecast_loss
+        return self.value_loss(torch.cat(self.critic(batch.observations, batch.actions), dim=1), targets)
+
+    def actor_loss(self, batch: ReplayBufferSamples) -> Tensor:
+        """The deterministic policy gradient: ``-mean(Q_1(s, pi(s)))``."""
+        if self.options.penalizes_saturation:
+            actions, sums = actions_and_sums(self.actor, batch.observations)
+            return self.action_loss(batch, actions) + self.settings.saturation_penalty * sums.square().mean()
+        return self.action_loss(batch, self.actor(batch.observations))
+
+    # The parts of those three
+
+    def clipped_double_q(self, observations: Observations) -> Tensor:
+        """Section 4.2: ``min_i Q'_i(s', a')``, at the target actor's action. With one critic, it is DDPG's."""
+        return self.least_value(observations, self.smooth(self.actor_target(observations)))
+
+    def least_value(self, observations: Observations, actions: Tensor) -> Tensor:
+        return torch.cat(self.critic_target(observations, actions), dim=1).amin(dim=1, keepdim=True)
+
+    def smooth(self, actions: Tensor) -> Tensor:
+        """Target policy smoothing (section 5.3): ``clip(a + clip(N(0, sigma), -c, c), -1, 1)``."""
+        sigma, c = self.settings.target_policy_noise, self.settings.target_noise_clip
+        return (actions + (sigma * self.randn_like(actions)).clamp(-c, c)).clamp(-1, 1)
+
+    def value_loss(self, values: Tensor, targets: Tensor) -> Tensor:
+        """The loss on the critics' values, of shape (batch, critics)."""
+        errors = values - targets
+        self.report(values=values, errors=errors)
+        return losses.ON_ERRORS[self.options.prioritized_replay](errors)
+
+    def action_loss(self, batch: ReplayBufferSamples, actions: Tensor) -> Tensor:
+        """The loss on the actor's own actions."""
+        self.report(actions=actions)
+        if self.actor_index == 0:
+            values = self.critic.q1_forward(batch.observations, actions)
+        else:  # DQ-AC's second actor climbs the second critic.
+            values = self.critic(batch.observations, actions)[self.actor_index]
+        if self.options.clones:
+            return losses.with_cloning(values, actions, batch.actions, self.settings.bc_alpha)
+        return -values.mean()
+
+    # The two targets that the paper tries first, and finds wanting (section 4.2)
+
+    def double_dqn(self, observations: Observations) -> Tensor:
+        """DDQN-AC: ``Q'(s', a')``, at the current actor's action."""
+        return self.least_value(observations, self.smooth(self.actor(observations)))
+
+    def double_q(self, observations: Observations) -> Tensor:
+        """DQ-AC: for critic i, the other target critic's value of actor i's action. The shape is (batch, 2)."""
+        first, second = (self.critic_target(observations, self.smooth(actor(observations))) for actor in self.actors)
+        return torch.cat([first[1], second[0]], dim=1)
+
+    # Not in the paper
+
+    def values_and_forecast_loss(self, batch: ReplayBufferSamples) -> tuple[Tensor, Tensor]:
+        """A second task for the critics' hidden layers: to forecast how the observation changes."""
+        changes = losses.changes(batch.observations, batch.next_observations, self.options.forecast_keys)
+        outputs, count = all_outputs(self.critic, batch.observations, batch.actions), changes.shape[1]
+        values, forecasts = zip(*(one.split([one.shape[1] - count, count], dim=1) for one in outputs), strict=True)
+        return torch.cat(values, dim=1), losses.forecast(forecasts, changes)
