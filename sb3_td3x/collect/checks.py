@@ -7,10 +7,12 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from sb3_td3x.observations.parts import LARGEST, fits_float32, from_parts, parts, space_parts, whole_range, without_ones
+from sb3_td3x.observations.parts import LARGEST, fits_float32, from_parts, space_parts, whole_range, without_ones
 
 FEW = 64  # Up to this many values, Python checks them sooner than NumPy starts up.
-NUMBERS = (float, np.floating, int, np.integer)
+NUMBERS = frozenset((float, np.float64, np.float32, int))
+SEQUENCES, MAPPINGS = (tuple, list), (dict, Mapping)
+FLOATS = frozenset(map(np.dtype, (np.float16, np.float32, np.float64)))
 FLAGS = frozenset((bool, np.bool_))
 
 
@@ -58,11 +60,11 @@ def as_flag(value: Any, field: str) -> bool:
 
 def as_step(result: Any) -> tuple[Any, ...]:
     """The result of an env's ``step``, with a reward that is a number and flags that are truth values."""
-    if not isinstance(result, tuple | list) or len(result) != 5:
-        found = f"{len(result)} values" if isinstance(result, tuple | list) else _shown(result)
+    if not isinstance(result, SEQUENCES) or len(result) != 5:
+        found = f"{len(result)} values" if isinstance(result, SEQUENCES) else _shown(result)
         raise EnvError(found, "step", "It must be (observation, reward, terminated, truncated, info)")
     observation, reward, terminated, truncated, info = result
-    if isinstance(reward, NUMBERS) and type(terminated) in FLAGS and type(truncated) in FLAGS and type(info) is dict:
+    if type(reward) in NUMBERS and type(terminated) in FLAGS and type(truncated) in FLAGS and type(info) is dict:
         return tuple(result)
     if not isinstance(info, Mapping):
         raise EnvError(_shown(info), "info", "It must be a dict")
@@ -71,7 +73,7 @@ def as_step(result: Any) -> tuple[Any, ...]:
 
 
 def as_reset(result: Any) -> tuple[Any, Any]:
-    if not (isinstance(result, tuple | list) and len(result) == 2 and isinstance(result[1], Mapping | None)):
+    if not (isinstance(result, SEQUENCES) and len(result) == 2 and isinstance(result[1], Mapping | None)):
         raise EnvError(_shown(result), "reset", "It must be (observation, info)")
     return result[0], result[1]
 
@@ -90,23 +92,33 @@ def _named(field: str, key: Hashable) -> str:
     return field if key is None else f"{field} {key!r}"
 
 
+def _plain_dtypes(space: spaces.Space, is_wrapped: bool) -> frozenset[np.dtype]:
+    dtype = np.dtype(space.dtype)
+    own = {dtype} if isinstance(space, spaces.Box) else set()
+    return (FLOATS if is_wrapped or dtype.kind == "f" else frozenset()) | own
+
+
 class Observations:
     """Holds observations to their space. Values may lie outside a Box's bounds, as those of many envs do."""
 
     def __init__(self, space: spaces.Space, is_wrapped: bool = False) -> None:
         """:param is_wrapped: whether a wrapper may have made floats of whole numbers, as VecNormalize does"""
-        self._kinds = {key: "f" if is_wrapped else part.dtype.kind for key, part in space_parts(space).items()}
         self._spaces = space_parts(space)
         self._layout = [(key, part.shape, part.dtype) for key, part in self._spaces.items()]
         self._is_dict = isinstance(space, spaces.Dict)
+        # The dtypes of which any value fits.
+        self._plain = {key: _plain_dtypes(part, is_wrapped) for key, part in self._spaces.items()}
 
     def empty(self, count: int) -> Any:
-        return from_parts({key: np.empty((count, *shape), dtype) for key, shape, dtype in self._layout})
+        if not self._is_dict:
+            _, shape, dtype = self._layout[0]
+            return np.empty((count, *shape), dtype)
+        return {key: np.empty((count, *shape), dtype) for key, shape, dtype in self._layout}
 
     def _parts(self, observation: Any, field: str) -> Any:
         if not self._is_dict:
             return {None: observation}
-        if not isinstance(observation, Mapping) or not observation.keys() >= self._spaces.keys():
+        if not isinstance(observation, MAPPINGS) or not observation.keys() >= self._spaces.keys():
             found = f"the keys {list(observation)}" if isinstance(observation, Mapping) else _shown(observation)
             raise EnvError(found, field, f"It must be a dict with the keys {list(self._spaces)}")
         return observation
@@ -117,7 +129,7 @@ class Observations:
         if without_ones(array.shape) != without_ones(shape):
             raise EnvError(_shown(array), name, f"It must have the shape {shape}")
         array = array.reshape(shape)
-        if self._kinds[key] != "f":
+        if not self._plain[key] >= FLOATS:
             with np.errstate(invalid="ignore"):
                 good = array.astype(space.dtype) == array
             if not isinstance(space, spaces.Box):  # A network would index with these.
@@ -129,25 +141,24 @@ class Observations:
 
     def put(self, batch: Any, index: int, observation: Any, field: str = "observation") -> None:
         """``batch[index] = observation``, for one env's."""
-        given, targets = self._parts(observation, field), parts(batch)
-        for key, shape, dtype in self._layout:
+        given = self._parts(observation, field)
+        for key, shape, _ in self._layout:
             value = given[key]
-            if not (type(value) is np.ndarray and value.shape == shape and value.dtype.kind == "f" == dtype.kind):
-                is_image = type(value) is np.ndarray and value.shape == shape and value.dtype == dtype == np.uint8
-                value = value if is_image else self._fitted(value, key, shape, field)
-            targets[key][index] = value
+            if not (type(value) is np.ndarray and value.shape == shape and value.dtype in self._plain[key]):
+                value = self._fitted(value, key, shape, field)
+            (batch if key is None else batch[key])[index] = value
 
     def copied(self, observations: Any, count: int, field: str = "observation", first_env: int = 0) -> Any:
         """A checked copy of a batch, in the dtype that it came in."""
         given, copies = self._parts(observations, field), {}
-        for key, shape, dtype in self._layout:
+        for key, shape, _ in self._layout:
             value = given[key]
-            is_plain = type(value) is np.ndarray and value.shape == (count, *shape)
-            is_plain = is_plain and (value.dtype.kind == self._kinds[key] == "f" or value.dtype == dtype == np.uint8)
-            copies[key] = np.array(value if is_plain else self._fitted(value, key, (count, *shape), field))
-            require_finite(copies[key], field, key, first_env)
+            if not (type(value) is np.ndarray and value.shape == (count, *shape) and value.dtype in self._plain[key]):
+                value = self._fitted(value, key, (count, *shape), field)
+            copies[key] = value = value.copy()
+            require_finite(value, field, key, first_env)
         return from_parts(copies)
 
     def require_finite(self, batch: Any, field: str = "observation", first_env: int = 0) -> None:
-        for key, part in parts(batch).items():
-            require_finite(part, field, key, first_env)
+        for key, _, _ in self._layout:
+            require_finite(batch if key is None else batch[key], field, key, first_env)

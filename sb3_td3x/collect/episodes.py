@@ -15,19 +15,18 @@ from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_td3x.collect.checks import Observations
 from sb3_td3x.observations import gymnasium_statistics
-from sb3_td3x.observations.parts import parts
 from sb3_td3x.observations.preprocessing import Moments
 from sb3_td3x.records import generator_from
 
 LONGEST_REPLAY = 10_000  # Steps. A longer episode is forgotten, so that memory stays flat.
+FLOAT64 = np.dtype(np.float64)
 
 
 def checksum(batch: Any, index: int) -> int:
     """That of one env's observation, as the networks would see it."""
     total = 0
-    for part in parts(batch).values():
-        row = part[index : index + 1]
-        total = zlib.crc32(row.astype(np.float32) if row.dtype == np.float64 else row, total)
+    for part in batch.values() if type(batch) is dict else (batch,):
+        total = zlib.crc32(part[index].astype(np.float32) if part.dtype == FLOAT64 else part[index], total)
     return total
 
 

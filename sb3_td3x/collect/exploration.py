@@ -10,7 +10,7 @@ from sb3_td3x.progress import Progress
 from sb3_td3x.records import from_plain
 from sb3_td3x.settings import Settings, scheduled
 
-LOW, HIGH = np.float32(-1), np.float32(1)
+LOW, HIGH = np.array(-1, np.float32), np.array(1, np.float32)  # NumPy takes arrays sooner than numbers.
 
 
 def _with_noise(actions: np.ndarray, noise: np.ndarray) -> np.ndarray:
@@ -40,7 +40,7 @@ class Explorer:
 
     def around(self, actions: np.ndarray, action_noise: ActionNoise | None) -> np.ndarray:
         noisy = _with_noise(actions, self._own_noise(actions.shape) if action_noise is None else action_noise())
-        if math.isnan(np.add.reduce(noisy, None)):
+        if math.isnan(noisy.item(noisy.argmax())):  # NaN counts as the greatest.
             step = self._progress.num_timesteps
             raise ValueError(f"The action at step {step} is NaN: the actor has diverged, or the noise has.")
         return noisy

@@ -5,7 +5,9 @@ then overwrites. So the envs inside them are stepped from here. That is also fas
 """
 
 import copy
-from collections.abc import Iterable, Iterator
+import math
+from collections.abc import Iterable
+from operator import itemgetter
 from typing import Any, Protocol, override
 
 import numpy as np
@@ -17,7 +19,7 @@ from sb3_td3x.collect.checks import EnvError, Observations, as_reset, as_step, r
 from sb3_td3x.collect.episodes import Episode
 from sb3_td3x.collect.usage import Counted
 from sb3_td3x.observations import gymnasium_statistics
-from sb3_td3x.observations.parts import each
+from sb3_td3x.observations.parts import LARGEST, each
 from sb3_td3x.observations.wrappers import Outcome, gym_layers, layers
 
 type Call = tuple[int, tuple[Any, ...], dict[str, Any]]  # An env's index, and the arguments for one of its methods.
@@ -51,6 +53,15 @@ def monitors(base: VecEnv) -> list[Monitor]:
     return [layer for env in local for layer in gym_layers(env) if isinstance(layer, Monitor)]
 
 
+def _own_info(given: dict[str, Any]) -> dict[str, Any]:
+    """A copy that the env cannot write over."""
+    return {key: item if isinstance(item, IMMUTABLE) else _own_item(item) for key, item in given.items()}
+
+
+def _own_item(item: Any) -> Any:
+    return item.copy() if type(item) is np.ndarray and not item.dtype.hasobject else copy.deepcopy(item)
+
+
 class FoldedRewards(list[float]):
     """A Monitor's list of an episode's rewards, which would grow for ever. It asks only for their sum and number."""
 
@@ -74,23 +85,20 @@ class EnvByEnv:
         self._env, self._steps = 0, 0  # The env whose result is being read.
         self.episodes = [Episode() for _ in range(self._count)]
 
-    def _results(self, method: str, calls: list[Call]) -> Iterator[Any]:
-        """Local envs are called as their results are asked for, since they might share an array."""
-        if self._is_local:
-            for self._env, args, kwargs in calls:
-                yield getattr(self._base.envs[self._env], method)(*args, **kwargs)
-            return
+    def _ask(self, method: str, calls: list[Call]) -> list[Any]:
+        """Call envs that are in other processes, all at once."""
         remotes = self._base.remotes
         for index, args, kwargs in calls:
             remotes[index].send(("env_method", (method, args, kwargs)))
-        results = [remotes[index].recv() for index, _, _ in calls]
-        for (self._env, _, _), result in zip(calls, results, strict=True):
-            yield result
+        return [remotes[index].recv() for index, _, _ in calls]
 
     def _reset(self, batch: Any, calls: list[Call]) -> None:
         envs, seeds = [index for index, _, _ in calls], [kwargs.get("seed") for _, _, kwargs in calls]
         begun, infos = episodes.before_reset(self._base, envs, seeds, self._is_normalized), list(self._base.reset_infos)
-        for index, episode, result in zip(envs, begun, self._results("reset", calls), strict=True):
+        results = None if self._is_local else iter(self._ask("reset", calls))
+        for (index, _, kwargs), episode in zip(calls, begun, strict=True):
+            self._env = index
+            result = self._base.envs[index].reset(**kwargs) if results is None else next(results)
             observation, infos[index] = as_reset(result)
             self._observations.put(batch, index, observation)
             episode.checksums.append(episodes.checksum(batch, index))
@@ -115,41 +123,48 @@ class EnvByEnv:
 
     def step(self, actions: np.ndarray) -> Outcome:
         try:
-            outcome = self._step(actions)
+            batch, rewards, dones, infos = self._step(actions)
         except EnvError as error:
             error.env = self._env
             raise
-        self._observations.require_finite(outcome[0])
-        require_finite(outcome[1], "reward")
+        self._observations.require_finite(batch)
+        if not math.hypot(*rewards) <= LARGEST:
+            require_finite(np.array(rewards, np.float64), "reward")
         self._steps += 1
         if self._steps % episodes.LONGEST_REPLAY == 0:
             self._fold_rewards()
-        return outcome
+        return batch, np.array(rewards, self._reward_dtype), np.array(dones), infos
 
-    def _step(self, actions: np.ndarray) -> Outcome:
+    def _step(self, actions: np.ndarray) -> tuple[Any, list[float], list[bool], list[dict[str, Any]]]:
         batch, rewards, dones, infos = self._observations.empty(self._count), [], [], []
-        calls: list[Call] = [(index, (actions[index],), {}) for index in range(self._count)]
-        sent = [np.asarray(call[1][0], self._action_dtype).tobytes() for call in calls]  # An env may write over them.
-        for index, result in enumerate(self._results("step", calls)):
+        sent = np.asarray(actions, self._action_dtype).tobytes()  # An env may write over them.
+        size = len(sent) // self._count
+        results = None if self._is_local else self._ask("step", [(at, (one,), {}) for at, one in enumerate(actions)])
+        for index in range(self._count):  # A local env's result is copied at once, since the envs might share an array.
+            self._env = index
+            result = self._base.envs[index].step(actions[index]) if results is None else results[index]
             observation, reward, terminated, truncated, given = as_step(result)
-            done = bool(terminated or truncated)
-            info = {key: item if isinstance(item, IMMUTABLE) else copy.deepcopy(item) for key, item in given.items()}
+            info, done = _own_info(given) if given else {}, bool(terminated or truncated)
             info["TimeLimit.truncated"] = done and not terminated
-            self._observations.put(batch, index, observation, "terminal observation" if done else "observation")
             if done:
-                final = each(lambda part, at=index: part[at : at + 1].copy(), batch)
-                self._observations.require_finite(final, "terminal observation", index)
-                info["terminal_observation"] = each(lambda part: part[0], final)
+                info["terminal_observation"] = self._final(observation, index)
             else:
-                self.episodes[index].record(sent[index], episodes.checksum(batch, index))
+                self._observations.put(batch, index, observation)
+                self.episodes[index].record(sent[index * size : (index + 1) * size], episodes.checksum(batch, index))
             rewards.append(reward)
             dones.append(done)
             infos.append(info)
-        if any(dones):
+        if True in dones:
             self._reset(batch, [(index, (), {}) for index, done in enumerate(dones) if done])
         if self._is_local:
             self._base.buf_infos = infos
-        return batch, np.array(rewards, self._reward_dtype), np.array(dones), infos
+        return batch, rewards, dones, infos
+
+    def _final(self, observation: Any, index: int) -> Any:
+        final = self._observations.empty(1)
+        self._observations.put(final, 0, observation, "terminal observation")
+        self._observations.require_finite(final, "terminal observation", index)
+        return each(itemgetter(0), final)
 
     def _fold_rewards(self) -> None:
         for monitor in self._monitors:

@@ -1,13 +1,15 @@
 """Counts the steps and resets of an env, whoever makes them, so that a run can tell that its env has moved on.
 
 Nothing less will do: a robot keeps its state where no attribute shows it. So the methods are replaced on the env object
-itself, and stay so between calls of ``learn()``.
+itself, and stay so between calls of ``learn()``. Copies and pickles of the env are made without the replacements.
 """
 
 import inspect
 import uuid
+from operator import attrgetter
 from typing import Any, override
 
+from gymnasium import wrappers
 from gymnasium.vector import SyncVectorEnv
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv
@@ -16,21 +18,49 @@ from sb3_td3x.collect.checks import as_step
 from sb3_td3x.observations.gymnasium_vector import GymnasiumVecEnv
 from sb3_td3x.observations.wrappers import gym_layers
 
+ADDED_BY_MAKE = (wrappers.TimeLimit, wrappers.OrderEnforcing, wrappers.PassiveEnvChecker)  # They change no reward.
+_calls = attrgetter("calls")
 
-class Counted:
-    """Stands in for a method of one object. It can be copied and pickled along with that object."""
+
+class StandIn:
+    """Takes the place of a method on one object."""
 
     def __init__(self, owner: object, name: str) -> None:
         self.owner, self.name, self.replaced = owner, name, vars(owner).get(name)
-        self.identity, self.calls = uuid.uuid4().hex, 0
 
     @property
     def __wrapped__(self) -> Any:
-        return self.replaced or getattr(type(self.owner), self.name).__get__(self.owner)
+        if self.replaced is not None:
+            return self.replaced
+        method = getattr(type(self.owner), self.name)
+        return method.__get__(self.owner) if hasattr(method, "__get__") else method
 
     @property
     def __signature__(self) -> inspect.Signature:
         return inspect.signature(self.__wrapped__)
+
+
+class OwnState(StandIn):
+    """For ``__getstate__``. A shallow copy that kept the stand-ins would step the original."""
+
+    def __call__(self) -> Any:
+        state = self.__wrapped__()
+        return (
+            (_without_stand_ins(state[0]), *state[1:]) if state and type(state) is tuple else _without_stand_ins(state)
+        )
+
+
+def _without_stand_ins(state: Any) -> Any:
+    if type(state) is not dict:
+        return state
+    own = {name: value for name, value in state.items() if not isinstance(value, StandIn)}
+    return own | {name: state[name].replaced for name in state.keys() - own if state[name].replaced is not None}
+
+
+class Counted(StandIn):
+    def __init__(self, owner: object, name: str) -> None:
+        super().__init__(owner, name)
+        self.identity, self.calls = uuid.uuid4().hex, 0
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         self.calls += 1
@@ -38,12 +68,15 @@ class Counted:
 
 
 class CountedStep(Counted):
-    """It also makes a number of the reward, before SB3's ``Monitor`` would fail on an array."""
+    """It can also make a number of the reward, where SB3's ``Monitor`` would fail on an array."""
+
+    is_monitored = False
 
     @override
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         self.calls += 1
-        return as_step(self.__wrapped__(*args, **kwargs))
+        result = self.__wrapped__(*args, **kwargs)
+        return as_step(result) if self.is_monitored else result
 
 
 class CountedByName(Counted):
@@ -55,24 +88,34 @@ class CountedByName(Counted):
         return self.__wrapped__(*args, **kwargs)
 
 
-def _counted(owner: object, name: str, kind: type[Counted] = Counted) -> Counted:
-    present = vars(owner).get(name)
-    if not isinstance(present, Counted) or present.owner is not owner:
-        vars(owner)[name] = kind(owner, name)
+def stand_in[T: StandIn](owner: object, name: str, kind: type[T]) -> T:
+    """The one that is there, or a new one."""
+    for key, key_kind in (("__getstate__", OwnState), (name, kind)):
+        present = vars(owner).get(key)
+        if isinstance(present, StandIn) and present.owner is not owner:  # The object's own ``__copy__`` brought it.
+            vars(owner)[key] = present = present.replaced
+        if not isinstance(present, key_kind):
+            vars(owner)[key] = key_kind(owner, key)
     return vars(owner)[name]
 
 
+def _guard_monitors(env: Any) -> None:
+    """Other wrappers may want a reward as it comes, such as one that weighs several objectives."""
+    for monitor in (layer for layer in gym_layers(env) if isinstance(layer, Monitor)):
+        source = next(layer for layer in gym_layers(monitor.env) if type(layer) not in ADDED_BY_MAKE)
+        stand_in(source, "step", CountedStep).is_monitored = True
+
+
 def _count_local(env: Any) -> list[Counted]:
-    monitored = [layer.env for layer in gym_layers(env) if isinstance(layer, Monitor)]
-    steps = [_counted(layer, "step", CountedStep) for layer in (env.unwrapped, *monitored)]
-    return [_counted(env.unwrapped, "reset"), *steps]
+    _guard_monitors(env)
+    return [stand_in(env.unwrapped, "reset", Counted), stand_in(env.unwrapped, "step", CountedStep)]
 
 
 def _count_remote(env: object) -> list[Counted]:
     kinds = {"reset": Counted, "step": Counted, "step_async": Counted, "env_method": CountedByName}
     kinds["call"] = CountedByName
     return [
-        _counted(env, name, kind) for name, kind in kinds.items() if inspect.isfunction(getattr(type(env), name, None))
+        stand_in(env, name, kind) for name, kind in kinds.items() if inspect.isfunction(getattr(type(env), name, None))
     ]
 
 
@@ -92,8 +135,8 @@ class Usage:
             counter.calls += 1
 
     def total(self) -> int:
-        return sum([counter.calls for counter in self._counters])
+        return sum(map(_calls, self._counters))
 
     def identity(self) -> str:
-        """A name for these very envs, and for their copies."""
+        """A name for these very envs."""
         return "".join(counter.identity[:8] for counter in self._counters)

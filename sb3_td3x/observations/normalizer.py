@@ -10,11 +10,12 @@ from stable_baselines3.common.preprocessing import is_image_space
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from torch import Tensor, nn
 
+from sb3_td3x.engines.ownership import no_sharing
 from sb3_td3x.observations.parts import chunks, from_parts, parts, space_parts
 
 LIMIT = 10.0  # In standard deviations. It bounds the input from a value that has hardly varied before.
 # A spread below these is rounding, and is not magnified: a share of the mean, and an absolute size.
-LEAST_RELATIVE_SPREAD, LEAST_SPREAD = 1e-6, 1e-12
+LEAST_RELATIVE_SPREAD, LEAST_SPREAD = np.array(1e-6), np.array(1e-12)
 
 
 def is_vector(space: spaces.Space) -> bool:
@@ -70,26 +71,38 @@ class Normalizer(nn.Module):
 
     def update(self, observations: Any) -> None:
         """Count a batch of NumPy observations in."""
-        sums = self.sums.numpy(force=True).view(np.float64).copy()
-        for key, place in self.slices.items():
-            first, counts, totals, squares = sums[:, place]
-            for values in chunks(parts(observations)[key].reshape(-1, len(counts))):
-                if not counts[0]:
-                    first[:] = values[0]
-                values -= first
-                counts += len(values)
-                totals += np.add.reduce(values)
-                squares += np.add.reduce(values * values)
-        shift, mean_square = sums[2:] / sums[1]
-        mean = sums[0] + shift
-        least = LEAST_RELATIVE_SPREAD * abs(mean) + LEAST_SPREAD
-        scale = (mean_square > 0) / np.sqrt(np.maximum(mean_square - shift * shift, least * least))
-        for buffer, values in (
-            (self.sums, sums.view(np.int64)),
-            (self.mean, np.float32(mean)),
-            (self.scale, np.float32(scale)),
-        ):
-            buffer.copy_(torch.from_numpy(values))
+        given, buffers = parts(observations), self._buffers
+        columns = [given[key].reshape(-1, place.stop - place.start) for key, place in self.slices.items()]
+        rows = columns[0] if len(columns) == 1 else np.concatenate(columns, axis=1)
+        if not len(rows):
+            return
+        with no_sharing:
+            bits = buffers["sums"].numpy(force=True).copy()  # type: ignore[union-attr]
+            mean, scale = _counted_in(bits.view(np.float64), rows)
+            for name, values in (("sums", bits), ("mean", mean), ("scale", scale)):
+                buffers[name].copy_(torch.from_numpy(values))  # type: ignore[union-attr]
+
+
+def _counted_in(sums: np.ndarray, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Add some rows to the sums, and give the new mean and scale."""
+    first, counts, totals, squares = sums[0], sums[1], sums[2], sums[3]
+    if not counts[0]:
+        first[:] = rows[0]
+    if len(rows) == 1:  # Every step of a single env comes here.
+        distance = rows[0].astype(np.float64) - first
+        totals += distance
+        squares += distance * distance
+    else:
+        for distances in chunks(rows):
+            distances -= first
+            totals += np.add.reduce(distances)
+            squares += np.add.reduce(distances * distances)
+    counts.fill(counts[0] + len(rows))
+    shift, mean_square = totals / counts, squares / counts
+    mean = first + shift
+    least = LEAST_RELATIVE_SPREAD * abs(mean) + LEAST_SPREAD
+    scale = np.sign(mean_square) / np.sqrt(np.maximum(mean_square - shift * shift, least * least))
+    return mean.astype(np.float32), scale.astype(np.float32)
 
 
 class NormalizedExtractor(BaseFeaturesExtractor):
