@@ -23,14 +23,16 @@ from stable_baselines3.common.running_mean_std import RunningMeanStd
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from stable_baselines3.common.utils import ConstantSchedule, FloatSchedule, LinearSchedule
 
+from sb3_td3x.algorithm.context import BaseRule
 from sb3_td3x.settings import SCHEDULED
 
 SCHEDULES = (LinearSchedule, ConstantSchedule, FloatSchedule)
 OBJECT_BASES = (ActionNoise, BaseBuffer, spaces.Space, RunningMeanStd, *SCHEDULES)  # Their instances are plain data.
-CLASS_BASES = (torch.nn.Module, torch.optim.Optimizer, np.generic, enum.Enum, *OBJECT_BASES)
+CLASS_BASES = (torch.nn.Module, torch.optim.Optimizer, np.generic, enum.Enum, BaseRule, *OBJECT_BASES)
 # By the name of a field or key: the bases of what TD3X or SB3 will call from there.
 EXPECTED: dict[object, tuple[type, ...]] = dict.fromkeys((*SCHEDULED, "value_schedule"), SCHEDULES) | {
     "model_class": (BaseAlgorithm,),
+    "rule": (BaseRule,),
     "policy_class": (BasePolicy,),
     "features_extractor_class": (BaseFeaturesExtractor,),
     "activation_fn": (torch.nn.Module,),
