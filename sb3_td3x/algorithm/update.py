@@ -33,7 +33,7 @@ def apply_rule(rule: Rule, context: Context, batch: Any, with_actor: bool) -> No
     if with_actor:  # Delayed policy updates (section 5.2).
         for context.actor_index in range(critics):
             engine.descend(context.actor_index, _noted(results, "actor_loss", rule.actor_loss(batch)))
-        engine.move_targets(context.numbers.tau)
+        engine.move_targets([context.numbers.tau] * len(engine.pairs))
 
 
 def _described(value: object) -> str:

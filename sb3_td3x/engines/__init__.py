@@ -38,8 +38,11 @@ class Engine(Protocol):
     def descend(self, index: int, loss: Tensor) -> None:
         """Take one step of a network's optimiser, down the gradient of ``loss``."""
 
-    def move_targets(self, tau: Tensor) -> None:
-        """``target = tau * network + (1 - tau) * target``, for every pair."""
+    def move_targets(self, taus: Sequence[Tensor]) -> None:
+        """``target = tau * network + (1 - tau) * target``, with a tau for each pair.
+
+        An extractor that several pairs share moves once, with the first of them.
+        """
 
     def draw(self, rng: np.random.Generator, distribution: Distribution, shape: Sequence[int]) -> Tensor:
         """Random float32 values. A replay draws the same ones, in the same order."""

@@ -77,9 +77,9 @@ class AutogradEngine:
     def __init__(self, pairs: Sequence[Pair]) -> None:
         self.pairs, self._trainers = pairs, [_Trainer(module) for module, _ in pairs]
         self.device = self._trainers[-1].parameters[0].device
-        self._sources = {  # By the twin, so that a shared extractor moves once.
-            twin: source
-            for module, target in pairs
+        self._sources = {  # By the twin, so that a shared extractor moves once, with its first pair.
+            twin: (source, index)
+            for index, (module, target) in reversed([*enumerate(pairs)])
             for source, twin in zip(module.parameters(), target.parameters(), strict=True)
         }
         self._with_buffers = [pair for pair in pairs if [*pair[0].buffers()]]
@@ -90,10 +90,10 @@ class AutogradEngine:
     def descend(self, index: int, loss: Tensor) -> None:
         self._trainers[index].descend(loss)
 
-    def move_targets(self, tau: Tensor) -> None:
+    def move_targets(self, taus: Sequence[Tensor]) -> None:
         with torch.no_grad(), no_sharing:
-            for twin, source in self._sources.items():
-                twin.lerp_(source, tau)
+            for twin, (source, index) in self._sources.items():
+                twin.lerp_(source, taus[index])
         copy_buffers(self._with_buffers)
 
     def draw(self, rng: np.random.Generator, distribution: Distribution, shape: Sequence[int]) -> Tensor:

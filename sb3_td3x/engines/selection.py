@@ -180,7 +180,7 @@ class PredictionBinding:
         if self._predictor is None or isinstance(observation, tuple):
             return None
         given = observation if isinstance(observation, dict) else {None: observation}
-        if given.keys() != self._shapes.keys():
+        if not given.keys() >= self._shapes.keys():  # An actor ignores the keys that only the critics read.
             return None
         arrays, batch = [], None  # ``batch`` is () for one observation, and (rows,) for several.
         for key, shape in self._shapes.items():

@@ -35,15 +35,16 @@ class CompiledEngine:
             for kind, (module, target), stack in zip(kinds, pairs, self._stacks, strict=True)
         ]
         self._extracted = [pair for pair, one in zip(pairs, trainables, strict=True) if one.mlps.shapes is None]
-        self._tau = torch.from_numpy(workspace.zeros(()))
+        self._taus = [torch.from_numpy(workspace.zeros(())) for _ in pairs]
         self._moves, moved = [], set()
-        for tables in (stack.tables for stack in self._stacks):
-            moves = tables.move_layers(self._tau.data_ptr())
+        for stack, tau in zip(self._stacks, self._taus, strict=True):
+            tables = stack.tables
+            moves = tables.move_layers(tau.data_ptr())
             for index in range(len(tables.mlps.parameters()), len(tables.targets)):
                 if tables.targets[index] not in moved:  # A shared extractor moves once.
-                    moves.append(tables.move_tensor(index, self._tau.data_ptr()))
+                    moves.append(tables.move_tensor(index, tau.data_ptr()))
             moved.update(tables.targets)
-            self._moves.append([move._replace(reads=(self._tau.data_ptr(),)) for move in moves])
+            self._moves.append([move._replace(reads=(tau.data_ptr(),)) for move in moves])
         self._targets = list(moved)
         self._recorder: Recorder | None = None
         self._recordings: WeakKeyDictionary[Procedure, Recording | str] = WeakKeyDictionary()
@@ -56,10 +57,11 @@ class CompiledEngine:
     def descend(self, index: int, loss: Tensor) -> None:
         self._stacks[index].descend(loss)
 
-    def move_targets(self, tau: Tensor) -> None:
+    def move_targets(self, taus: Sequence[Tensor]) -> None:
         if self._recorder is not None:
-            self._recorder.adopt([self._tau], self._tau)
-        self._tau.copy_(tau)
+            self._recorder.adopt(self._taus, self._taus)
+        for place, tau in zip(self._taus, taus, strict=True):
+            place.copy_(tau)
         for stack, moves in zip(self._stacks, self._moves, strict=True):
             stack.run(moves)
         if self._recorder is None:

@@ -44,7 +44,7 @@ class _Network:
     def _flattened(self, observations: Any) -> list[Tensor] | None:
         """The parts of the observations, if they need only be laid side by side and perhaps normalised."""
         shapes, given = self._mlps.shapes, parts(observations)
-        if shapes is None or given.keys() != shapes.keys():
+        if shapes is None or not given.keys() >= shapes.keys():
             return None
         if any(given[key].shape[1:] != shape or given[key].requires_grad for key, shape in shapes.items()):
             return None
