@@ -40,7 +40,11 @@ class _SquashedPolicy(BasePolicy):
 
     def __init__(self, observation_space: spaces.Space, action_space: spaces.Box, **kwargs: Any) -> None:
         super().__init__(observation_space, action_space, squash_output=True, **kwargs)
-        self._low, self._high, self._centre, self._radius = action_extent(action_space)
+        # NumPy is several times quicker with one value than with a row that it must broadcast.
+        self._low, self._high, self._centre, self._radius = (
+            np.array(row.flat[0]) if row.size and np.all(row == row.flat[0]) else row
+            for row in action_extent(action_space)
+        )
         self._divisor = np.where(self._radius > 0, self._radius, 1)
 
     @override
@@ -60,7 +64,7 @@ class _SquashedPolicy(BasePolicy):
     @override
     def unscale_action(self, scaled_action: np.ndarray) -> np.ndarray:
         """From [-1, 1] to an action that the action space contains."""
-        action = self._centre + self._radius * scaled_action
+        action = self._centre + self._radius * np.asarray(scaled_action, self._radius.dtype)
         return np.asarray(np.minimum(np.maximum(action, self._low), self._high), self.action_space.dtype)
 
 

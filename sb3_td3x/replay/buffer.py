@@ -127,7 +127,7 @@ class Buffer(ReplayBuffer):
         self, obs: Any, next_obs: Any, action: np.ndarray, reward: np.ndarray, done: np.ndarray, infos: list[dict]
     ) -> None:
         """Store one step of every env. It is stored whole or not at all, even on Ctrl-C."""
-        if not (isinstance(obs, np.ndarray) and obs.shape == next_obs.shape == self.observations.shape[1:]):
+        if not _are_rows(self.observations, obs, next_obs):
             obs, next_obs = each(_as_row, self.observations, obs), each(_as_row, self.observations, next_obs)
         if not getattr(reward, "shape", None) == getattr(done, "shape", None) == (self.n_envs,):
             reward, done = _as_row(self.rewards, reward), _as_row(self.dones, done)
@@ -295,9 +295,18 @@ def _put(arrays: Any, row: int, values: Any) -> None:
 
 def _same_envs(first: Any, first_row: int, second: Any, second_row: int) -> Any:
     """For which envs two rows of observations are equal."""
-    if not isinstance(first, dict) and first[first_row].tobytes() == second[second_row].tobytes():
+    for key, array in parts(first).items():
+        if array[first_row].tobytes() != (second if key is None else second[key])[second_row].tobytes():
+            break
+    else:
         return True
     return same_rows(each(itemgetter(first_row), first), each(itemgetter(second_row), second), 1)
+
+
+def _are_rows(arrays: Any, first: Any, second: Any) -> bool:
+    if isinstance(arrays, dict):
+        return all([_are_rows(array, first[key], second[key]) for key, array in arrays.items()])
+    return isinstance(first, np.ndarray) and first.shape == second.shape == arrays.shape[1:]
 
 
 def _as_row(array: np.ndarray, value: Any) -> np.ndarray:
