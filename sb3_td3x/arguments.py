@@ -85,6 +85,8 @@ def _check_buffer(settings: Settings) -> None:
     _check_keywords("replay_buffer_kwargs", settings.replay_buffer_kwargs or {}, kind or the_default_buffer)
     if settings.prioritized_replay == "lap" and kind is not None:
         raise ValueError(f"prioritized_replay='lap' needs the default buffer, not {kind.__name__}. Use 'pal'.")
+    if settings.history > 1 and kind is not None:
+        raise ValueError(f"history={settings.history} needs the default buffer, not {kind.__name__}.")
     for name, default in (("n_steps", 1), ("recency_bias", 0)):
         if (value := getattr(settings, name)) != default and kind is not None:
             message = f"{name}={value} is ignored: it applies to the default buffer, not {kind.__name__}."
@@ -103,6 +105,12 @@ def _check_policy(settings: Settings, policy_class: type) -> None:
         checked(
             "net_arch", Annotated[Widths | InstanceOf[dict], Field(description="a list of positive widths")], layers
         )
+    if "history" in keywords and issubclass(policy_class, TD3XPolicy):
+        raise ValueError("history is an argument of the model itself. Take it out of policy_kwargs.")
+    if settings.history > 1:
+        if not issubclass(policy_class, TD3XPolicy):
+            raise ValueError(f"history={settings.history} needs a TD3XPolicy, not {policy_class.__name__}.")
+        _check_keywords(f"history={settings.history}", {"history": settings.history}, policy_class)
     if settings.target_rule == "double_q":
         _check_keywords("target_rule='double_q'", {"two_actors": True}, policy_class)
         if (n_critics := keywords.get("n_critics", 2)) != 2:

@@ -1,6 +1,7 @@
-"""The actor, the critics and the three policies: ordinary torch modules, with the state-dict keys of SB3's TD3."""
+"""The three policies: an actor and critics, with their targets and optimisers."""
 
 import math
+from collections.abc import Sequence
 from functools import partial
 from typing import Any, ClassVar, NamedTuple, override
 
@@ -8,165 +9,38 @@ import numpy as np
 import torch
 from gymnasium import spaces
 from stable_baselines3.common.policies import BaseModel, BasePolicy
-from stable_baselines3.common.preprocessing import get_action_dim
 from stable_baselines3.common.torch_layers import (
     BaseFeaturesExtractor,
     CombinedExtractor,
     FlattenExtractor,
     NatureCNN,
-    create_mlp,
     get_actor_critic_arch,
 )
 from stable_baselines3.common.type_aliases import PyTorchObs, Schedule
 from torch import Tensor, nn
 
+from sb3_td3x.networks import Actor, Critics, SquashedPolicy
 from sb3_td3x.observations.normalizer import NormalizedExtractor, Normalizer, vector_shapes
 from sb3_td3x.observations.parts import each
+from sb3_td3x.observations.recurrence import Recurrence
+from sb3_td3x.observations.window import Window
 
 
-def action_extent(space: spaces.Box) -> tuple[np.ndarray, ...]:
-    """The low bound, high bound, centre and radius, in at least float64. Halving first keeps wide bounds finite."""
-    low, high = (bound.astype(np.promote_types(space.dtype, np.float64)) for bound in (space.low, space.high))
-    return low, high, low / 2 + high / 2, high / 2 - low / 2
+def _without(space: spaces.Space, keys: Sequence[str]) -> spaces.Space:
+    return spaces.Dict([(key, part) for key, part in space.items() if key not in keys]) if keys else space  # type: ignore[attr-defined]
 
 
-class _SquashedPolicy(BasePolicy):
-    """A deterministic policy whose network acts in [-1, 1], with a scaling that suits every finite Box.
-
-    SB3's own scaling overflows on wide bounds, divides by zero on equal ones, and can round to just outside them.
-    """
-
-    action_space: spaces.Box
-
-    def __init__(self, observation_space: spaces.Space, action_space: spaces.Box, **kwargs: Any) -> None:
-        super().__init__(observation_space, action_space, squash_output=True, **kwargs)
-        # NumPy is several times quicker with one value than with a row that it must broadcast.
-        self._low, self._high, self._centre, self._radius = (
-            np.array(row.flat[0]) if row.size and np.all(row == row.flat[0]) else row
-            for row in action_extent(action_space)
+def _check_critic_only(keys: Sequence[str], space: spaces.Space, shares_extractor: bool) -> None:
+    known = list(space) if isinstance(space, spaces.Dict) else []
+    if isinstance(keys, str) or not set(keys) < set(known):
+        raise ValueError(
+            f"critic_only_keys must list some, but not all, of a Dict observation's keys ({known}), got {keys!r}"
         )
-        self._divisor = np.where(self._radius > 0, self._radius, 1)
-
-    @override
-    def obs_to_tensor(self, observation: np.ndarray | dict[str, np.ndarray]) -> tuple[PyTorchObs, bool]:
-        """The networks read float32, and some devices, such as Apple's, refuse float64."""
-
-        def narrowed(part: Any) -> Any:
-            return part.astype(np.float32) if isinstance(part, np.ndarray) and part.dtype == np.float64 else part
-
-        return super().obs_to_tensor(each(narrowed, observation))
-
-    @override
-    def scale_action(self, action: np.ndarray) -> np.ndarray:
-        """From the env's units to [-1, 1]."""
-        return ((action - self._centre) / self._divisor).astype(np.float32)
-
-    @override
-    def unscale_action(self, scaled_action: np.ndarray) -> np.ndarray:
-        """From [-1, 1] to an action that the action space contains."""
-        action = self._centre + self._radius * np.asarray(scaled_action, self._radius.dtype)
-        return np.asarray(np.minimum(np.maximum(action, self._low), self._high), self.action_space.dtype)
+    if shares_extractor:
+        raise ValueError("With critic_only_keys, the critics see more than the actor, and cannot share its extractor.")
 
 
-class Actor(_SquashedPolicy):
-    """The policy network: features, an MLP and tanh.
-
-    :param net_arch: the widths of the hidden layers
-    :param features_extractor: turns observations into ``features_dim`` features
-    :param activation_fn: the hidden layers' activation
-    :param normalize_images: whether images are divided by 255
-    """
-
-    def __init__(
-        self,
-        observation_space: spaces.Space,
-        action_space: spaces.Box,
-        net_arch: list[int],
-        features_extractor: nn.Module,
-        features_dim: int,
-        activation_fn: type[nn.Module] = nn.ReLU,
-        normalize_images: bool = True,
-    ) -> None:
-        super().__init__(
-            observation_space, action_space, features_extractor=features_extractor, normalize_images=normalize_images
-        )
-        self.net_arch, self.features_dim, self.activation_fn = net_arch, features_dim, activation_fn
-        layers = create_mlp(features_dim, get_action_dim(action_space), net_arch, activation_fn)
-        self.mu = nn.Sequential(*layers, nn.Tanh())
-
-    @override
-    def forward(self, obs: PyTorchObs) -> Tensor:
-        return self.mu(self.extract_features(obs, self.features_extractor))
-
-    @override
-    def _predict(self, observation: PyTorchObs, deterministic: bool = False) -> Tensor:
-        return self(observation)
-
-    @override
-    def _get_constructor_parameters(self) -> dict[str, Any]:
-        own = ("net_arch", "features_extractor", "features_dim", "activation_fn")
-        return super()._get_constructor_parameters() | {name: getattr(self, name) for name in own}
-
-
-class Critics(BaseModel):
-    """``n_critics`` Q-networks on one features extractor. The other arguments are the actor's.
-
-    :param share_features_extractor: whether the extractor is the actor's, and so trained by the actor's loss alone
-    :param layer_norm: whether a LayerNorm precedes each activation
-    :param n_forecasts: the number of further outputs that each network has after its value
-    """
-
-    features_extractor: BaseFeaturesExtractor
-
-    def __init__(
-        self,
-        observation_space: spaces.Space,
-        action_space: spaces.Box,
-        net_arch: list[int],
-        features_extractor: BaseFeaturesExtractor,
-        features_dim: int,
-        activation_fn: type[nn.Module] = nn.ReLU,
-        normalize_images: bool = True,
-        n_critics: int = 2,
-        share_features_extractor: bool = False,
-        layer_norm: bool = False,
-        n_forecasts: int = 0,
-    ) -> None:
-        super().__init__(
-            observation_space, action_space, features_extractor=features_extractor, normalize_images=normalize_images
-        )
-        self.n_critics, self.share_features_extractor = n_critics, share_features_extractor
-        self.n_forecasts = n_forecasts
-        n_in = features_dim + get_action_dim(action_space)
-        norms: list[Any] = [partial(nn.LayerNorm, elementwise_affine=False)] if layer_norm else []
-        self.q_networks = [
-            nn.Sequential(*create_mlp(n_in, 1 + n_forecasts, net_arch, activation_fn, post_linear_modules=norms))
-            for _ in range(n_critics)
-        ]
-        for index, network in enumerate(self.q_networks):
-            self.add_module(f"qf{index}", network)
-
-    def _inputs(self, obs: PyTorchObs, actions: Tensor, train_extractor: bool) -> Tensor:
-        with torch.set_grad_enabled(train_extractor and torch.is_grad_enabled()):
-            features = self.extract_features(obs, self.features_extractor)
-        return torch.cat([features, actions], dim=1)
-
-    def values_of(self, outputs: Tensor) -> Tensor:
-        """A Q-network's outputs, less its forecasts."""
-        return outputs[:, : -self.n_forecasts] if self.n_forecasts else outputs
-
-    @override
-    def forward(self, obs: PyTorchObs, actions: Tensor) -> tuple[Tensor, ...]:
-        """Every critic's values, each of shape (batch, 1)."""
-        inputs = self._inputs(obs, actions, train_extractor=not self.share_features_extractor)
-        return tuple(self.values_of(network(inputs)) for network in self.q_networks)
-
-    def q1_forward(self, obs: PyTorchObs, actions: Tensor) -> Tensor:
-        """The first critic's values: all that the actor's step needs."""
-        return self.values_of(self.q_networks[0](self._inputs(obs, actions, train_extractor=False)))
-
-
-class TD3XPolicy(_SquashedPolicy):
+class TD3XPolicy(SquashedPolicy):
     """An actor and critics, with their targets and optimisers. ``policy_kwargs`` holds the arguments below.
 
     :param net_arch: the widths of the hidden layers, or ``{"pi": [...], "qf": [...]}`` to set the actor's and the
@@ -185,6 +59,9 @@ class TD3XPolicy(_SquashedPolicy):
     :param critic_layer_norm: whether a LayerNorm with no parameters precedes each of the critics' activations
     :param critic_forecasts: whether the critics also learn how the observation will change. Images and discrete
         observations are not forecast.
+    :param critic_only_keys: the parts of a Dict observation that only a simulator knows. The actor does not see them,
+        so ``predict`` and exported files do without them.
+    :param history: how many observations the networks see. The model sets this from its own ``history``.
     """
 
     default_extractor: ClassVar[type[BaseFeaturesExtractor]] = FlattenExtractor
@@ -207,11 +84,17 @@ class TD3XPolicy(_SquashedPolicy):
         normalize_observations: bool = False,
         critic_layer_norm: bool = False,
         critic_forecasts: bool = False,
+        critic_only_keys: Sequence[str] = (),
+        history: int = 1,
     ) -> None:
+        if critic_only_keys:
+            _check_critic_only(critic_only_keys, observation_space, share_features_extractor)
+        window = Window(observation_space, action_space, history, critic_only_keys) if history > 1 else None
+        default_extractor = self.default_extractor if window is None or window.is_flat else CombinedExtractor
         super().__init__(
             observation_space,
             action_space,
-            features_extractor_class=features_extractor_class or self.default_extractor,
+            features_extractor_class=features_extractor_class or default_extractor,
             features_extractor_kwargs=dict(features_extractor_kwargs or {}),
             normalize_images=normalize_images,
             optimizer_class=optimizer_class,
@@ -222,15 +105,20 @@ class TD3XPolicy(_SquashedPolicy):
         self.net_arch, self.activation_fn, self.two_actors = net_arch, activation_fn, two_actors
         self.n_critics, self.share_features_extractor = n_critics, share_features_extractor
         self.normalize_observations, self.critic_layer_norm = normalize_observations, critic_layer_norm
-        self.critic_forecasts, shapes = critic_forecasts, vector_shapes(observation_space)
+        self.critic_only_keys, self.history, self.window = critic_only_keys, history, window
+        self.recurrence = None if window is None else Recurrence(window)
+        self.input_space = observation_space if window is None else window.space  # The critics'.
+        self.critic_forecasts, shapes = critic_forecasts, vector_shapes(self.input_space)
         self.forecast_keys = tuple(shapes) if critic_forecasts else ()
-        self.normalizer = Normalizer(observation_space) if normalize_observations and shapes else None
+        actor_space = _without(self.input_space, critic_only_keys)
+        self.normalizer = Normalizer(self.input_space, actor_space) if normalize_observations and shapes else None
 
         # Subclasses written for SB3 build their networks from these dicts.
-        common = super()._get_constructor_parameters() | {"activation_fn": activation_fn}
+        common = super()._get_constructor_parameters()
+        common |= {"observation_space": self.input_space, "activation_fn": activation_fn}
         actor_arch, critic_arch = get_actor_critic_arch(net_arch)
         self.net_args = common | {"net_arch": actor_arch}
-        self.actor_kwargs = dict(self.net_args)
+        self.actor_kwargs = self.net_args | {"observation_space": actor_space}
         self.critic_kwargs = common | {"net_arch": critic_arch, "n_critics": n_critics}
         self.critic_kwargs["share_features_extractor"] = share_features_extractor
         if critic_layer_norm:  # SB3's own critic, which a subclass may build, takes neither of these.
@@ -258,11 +146,17 @@ class TD3XPolicy(_SquashedPolicy):
     @override
     def make_features_extractor(self) -> BaseFeaturesExtractor:
         """A new extractor, behind the normaliser if there is one."""
-        extractor = super().make_features_extractor()
-        return extractor if self.normalizer is None else NormalizedExtractor(self.normalizer, extractor)
+        return self._extractor(self.input_space, self.normalizer)
+
+    def _extractor(self, space: spaces.Space, normalizer: Normalizer | None) -> BaseFeaturesExtractor:
+        extractor = self.features_extractor_class(space, **self.features_extractor_kwargs)
+        return extractor if normalizer is None else NormalizedExtractor(normalizer, extractor)
 
     def make_actor(self, features_extractor: BaseFeaturesExtractor | None = None) -> Actor:
         """A new actor, on the given extractor or on a new one."""
+        if features_extractor is None and self.critic_only_keys:
+            normalizer = None if self.normalizer is None else self.normalizer.of_actor
+            features_extractor = self._extractor(self.actor_kwargs["observation_space"], normalizer)
         return Actor(**self._update_features_extractor(self.actor_kwargs, features_extractor))
 
     def make_critic(self, features_extractor: BaseFeaturesExtractor | None = None) -> Critics:
@@ -271,12 +165,32 @@ class TD3XPolicy(_SquashedPolicy):
 
     @override
     def forward(self, observation: PyTorchObs, deterministic: bool = False) -> Tensor:
-        """The actor's action, in [-1, 1]. It is always deterministic."""
+        """The actor's action, in [-1, 1]. It is always deterministic. With a history, it takes whole windows."""
         return self._predict(observation, deterministic)
 
     @override
     def _predict(self, observation: PyTorchObs, deterministic: bool = False) -> Tensor:
         return self.actor(observation)
+
+    @override
+    def predict(
+        self,
+        observation: np.ndarray | dict[str, np.ndarray],
+        state: tuple[np.ndarray, ...] | None = None,
+        episode_start: np.ndarray | None = None,
+        deterministic: bool = False,
+    ) -> tuple[np.ndarray, tuple[np.ndarray, ...] | None]:
+        if self.recurrence is None:
+            return super().predict(observation, state, episode_start, deterministic)
+        scaled, state = self.recurrence.step(self.act_on_windows, observation, state, episode_start)
+        return self.unscale_action(scaled), state
+
+    def act_on_windows(self, windows: Any) -> np.ndarray:
+        """The actions in [-1, 1], for a batch of NumPy windows."""
+        self.set_training_mode(False)
+        with torch.no_grad():
+            actions = self._predict(each(partial(torch.as_tensor, device=self.device), windows))
+        return actions.numpy(force=True).reshape(-1, *self.action_space.shape)
 
     @override
     def set_training_mode(self, mode: bool) -> None:
@@ -290,6 +204,8 @@ class TD3XPolicy(_SquashedPolicy):
         own = ["net_arch", "activation_fn", "features_extractor_class", "features_extractor_kwargs"]
         own += ["optimizer_class", "optimizer_kwargs", "n_critics", "share_features_extractor"]
         own += ["two_actors", "normalize_observations", "critic_layer_norm", "critic_forecasts"]
+        # A subclass's constructor need not know these two, unless they are used.
+        own += ["critic_only_keys"] * bool(self.critic_only_keys) + ["history"] * (self.history > 1)
         parameters = super()._get_constructor_parameters() | {name: getattr(self, name) for name in own}
         return parameters | {"lr_schedule": self._dummy_schedule}
 

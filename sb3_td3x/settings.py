@@ -156,6 +156,9 @@ class Settings:
         default=0.0, doc="how much of ``exploration_noise`` carries over to the next step, from 0 to 1"
     )
     recency_bias: Size = field(default=0.0, doc="how strongly replay favours new transitions. At 0 it is uniform.")
+    history: Count = field(
+        default=1, doc="how many of the last observations the networks see, with the actions between them"
+    )
 
     @override
     def __setattr__(self, name: str, value: object) -> None:

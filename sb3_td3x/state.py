@@ -13,17 +13,18 @@ from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import Schedule
 from stable_baselines3.common.vec_env import VecEnv
 
+from sb3_td3x.acting import Acting
 from sb3_td3x.algorithm.learner import Learner
 from sb3_td3x.arguments import check_together
 from sb3_td3x.collect.collector import Collector
 from sb3_td3x.collect.exploration import Explorer
-from sb3_td3x.engines.selection import PredictionBinding, TrainingBinding
+from sb3_td3x.engines.selection import TrainingBinding
 from sb3_td3x.engines.switches import plain_torch
 from sb3_td3x.observations.statistics import Statistics
 from sb3_td3x.persistence import reading, writing
 from sb3_td3x.persistence.files import PathOrFile
 from sb3_td3x.persistence.schedules import TabulatedSchedule
-from sb3_td3x.policies import Networks, normalizer_of, uncompiled
+from sb3_td3x.policies import Networks, normalizer_of
 from sb3_td3x.progress import Log, Progress
 from sb3_td3x.records import from_plain
 from sb3_td3x.replay.store import Store
@@ -44,9 +45,9 @@ class State:
         self.store = Store(settings, self.task, self.statistics)
         self.learner = Learner(settings, self.progress, self.log, self.store, self.rng)
         self.explorer = Explorer(settings, self.progress, self.rng)
-        self.collector = Collector(settings, self.progress, self.store, self.rng)
+        self.collector = Collector(settings, self.task, self.progress, self.store, self.rng)
+        self.acting = Acting(settings)
         self.cleanups: ExitStack | None = None  # Those of the call of learn() that is running.
-        self._prediction: PredictionBinding | None = None
 
         self.is_loaded = False
         self.loaded_from: Path | None = None  # The model's file, until a buffer is loaded too.
@@ -76,18 +77,14 @@ class State:
         check_together(settings, task, policy_class)
         if not self.is_loaded:
             self.store.buffer  # noqa: B018  It is made now, so that one too large is refused at once.
-        options = own_copy(settings.policy_kwargs) | (
-            {"two_actors": True} if settings.target_rule == "double_q" else {}
-        )
+        options = own_copy(settings.policy_kwargs)
+        options |= {"two_actors": True} if settings.target_rule == "double_q" else {}
+        options |= {"history": settings.history} if settings.history > 1 else {}
         with plain_torch(task.device, gradients=True):
             policy = policy_class(task.observation_space, task.action_space, lr_schedule, **options)
+            task.window = vars(policy).get("window") if settings.history > 1 else None
+            self.store.follow_settings()
             return (policy if torch.get_default_dtype() == torch.float32 else policy.float()).to(task.device)
-
-    def prediction(self, policy: BasePolicy) -> PredictionBinding:
-        binding, choice, policy = self._prediction, self.settings.engine, uncompiled(policy)
-        if binding is None or not binding.fits(choice, policy):
-            self._prediction = binding = PredictionBinding(choice, policy)
-        return binding
 
     def prepare_updates(self, networks: Networks) -> TrainingBinding:
         self.store.require_samples()
@@ -172,8 +169,9 @@ class State:
 
     @override
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"cleanups": None, "_prediction": None}
+        return vars(self) | {"cleanups": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         self.store.follow_env()
+        self.store.follow_settings()

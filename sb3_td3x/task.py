@@ -6,6 +6,8 @@ import torch
 from gymnasium import spaces
 from stable_baselines3.common.vec_env import VecEnv
 
+from sb3_td3x.observations.window import Window
+
 
 @dataclass
 class Task:
@@ -16,3 +18,4 @@ class Task:
     n_envs: int = 1
     device: torch.device = field(default_factory=lambda: torch.device("cpu"))
     env: VecEnv | None = None
+    window: Window | None = None  # The policy's, if it has a history.

@@ -93,15 +93,13 @@ class TD3X(FileContract):
         episode_start: np.ndarray | None = None,
         deterministic: bool = False,
     ) -> tuple[np.ndarray, tuple[np.ndarray, ...] | None]:
-        """The action for one observation or a batch, in the env's units, and ``state``. It never has noise.
+        """The action for one observation or a batch, in the env's units, and the next state. It never has noise.
 
         :param observation: as the env's outermost wrapper gives it
+        :param state: with a ``history``, what the last call returned. None begins an episode.
+        :param episode_start: for each env, whether this observation begins an episode
         """
-        binding = self._state.prediction(self.policy)
-        if (scaled := binding.predict(observation)) is not None:
-            return self.policy.unscale_action(scaled), state
-        with binding.plain_torch():
-            return self.policy.predict(observation, state, episode_start, deterministic)
+        return self._state.acting.predict(self.policy, observation, state, episode_start, deterministic)
 
     @override
     def _has_stock_predict(self) -> bool:

@@ -15,8 +15,9 @@ from sb3_td3x.algorithm.reward_scale import RewardScale
 from sb3_td3x.algorithm.update import Results, Update, claims_replay
 from sb3_td3x.engines import Engine
 from sb3_td3x.engines.selection import TrainingBinding
+from sb3_td3x.networks import Actor
 from sb3_td3x.observations.normalizer import vector_shapes
-from sb3_td3x.policies import Actor, Networks
+from sb3_td3x.policies import Networks
 from sb3_td3x.progress import Log, Progress
 from sb3_td3x.records import as_plain, from_plain
 from sb3_td3x.replay.batch import Batch
@@ -151,7 +152,7 @@ class Learner:
 
     def next_batch(self, size: int) -> Batch:
         recency_bias = self._settings.recency_bias if self.bc_alpha is None else 0  # Offline, no step is the fresher.
-        batch = self._store.next_batch(size, self._rng, recency_bias)
+        batch = self._store.next_batch(size, self._rng, recency_bias, False)
         if self._settings.normalize_rewards:
             return batch._replace(rewards=self.reward_scale.count_and_apply(batch.rewards, self._store.n_steps()))
         return batch

@@ -21,6 +21,7 @@ from sb3_td3x.progress import Progress
 from sb3_td3x.records import as_plain, from_plain
 from sb3_td3x.replay.store import Store
 from sb3_td3x.settings import Settings
+from sb3_td3x.task import Task
 
 
 @dataclass
@@ -33,11 +34,14 @@ class Visit:
 
 
 class Collector:
-    def __init__(self, settings: Settings, progress: Progress, store: Store, rng: np.random.Generator) -> None:
-        self._settings, self._progress, self._store, self._rng = settings, progress, store, rng
+    def __init__(
+        self, settings: Settings, task: Task, progress: Progress, store: Store, rng: np.random.Generator
+    ) -> None:
+        self._settings, self._task, self._progress, self._store, self._rng = settings, task, progress, store, rng
         self.last_obs: Any = None  # As the policy sees them. Setting None asks for new episodes.
         self.last_original_obs: Any = None  # As the buffer holds them.
         self.last_episode_starts: np.ndarray | None = None
+        self.recent: np.ndarray | None = None  # With a history, the window's state.
         self._visit: Visit | None = None
         self._left_at: Position | None = None  # Between visits.
 
@@ -91,6 +95,7 @@ class Collector:
         self.last_obs = stream.reset(self._progress.num_timesteps)
         self.last_original_obs = stream.stored_observations(self.last_obs)
         self.last_episode_starts = np.ones(stream.env.num_envs, bool)
+        self.recent = None if self._task.window is None else self._task.window.blank(stream.env.num_envs)
         if self._settings.action_noise is not None:
             self._settings.action_noise.reset()
         visit.is_settled = True
@@ -101,6 +106,11 @@ class Collector:
         assert visit is not None
         if not visit.is_settled or self.last_obs is None or visit.stream.was_used_elsewhere():
             self._begin_episodes(visit)
+
+    def inputs(self) -> Any:
+        """What the networks see at present."""
+        window = self._task.window
+        return self.last_obs if window is None else window.view(self.recent, self.last_obs)
 
     def step(self, actions: np.ndarray) -> Outcome:
         visit, timestep = self._visit, self._progress.num_timesteps + len(actions)
@@ -118,11 +128,14 @@ class Collector:
         step = [self.last_original_obs, next_observations, actions, rewards, dones, infos]
         if type(stream.base) is GymnasiumVecEnv and any(NO_STEP in info for info in infos):
             step = self._without_resets(*step)
-        buffer.add(*step)
-        if normalizer is not None:
-            self._store.show(normalizer, step[0])
-        if self.last_obs is not None:  # A callback's set_env() clears it, to ask for a reset.
-            self.last_obs, self.last_original_obs = seen, observations
+        self._store.add(buffer, step, normalizer)
+        if self.last_obs is None:  # A callback's set_env() clears it, to ask for a reset.
+            return
+        if (window := self._task.window) is not None:
+            self.recent = window.remember(self.recent, self.last_obs, np.asarray(actions, np.float32))
+            if (begins := step[4]).any():  # These dones include the envs that were only resetting.
+                self.recent[begins.astype(bool)] = 0
+        self.last_obs, self.last_original_obs = seen, observations
 
     def _without_resets(self, *step: Any) -> list[Any]:
         """A buffer needs a transition from every env. One that was resetting repeats another's, as an episode alone."""
@@ -147,11 +160,12 @@ class Collector:
 
     def state_dict(self) -> dict[str, Any]:
         last = {name: vars(self)[name] for name in ("last_obs", "last_original_obs", "last_episode_starts")}
-        return last | {"position": as_plain(self.position())}
+        return last | {"recent": self.recent, "position": as_plain(self.position())}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.last_obs, self.last_original_obs = state.get("last_obs"), state.get("last_original_obs")
         self.last_episode_starts = state.get("last_episode_starts")
+        self.recent = from_plain(np.ndarray, state.get("recent"))
         self._left_at, self._visit = from_plain(Position, state.get("position")), None
 
     @override

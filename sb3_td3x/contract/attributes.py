@@ -12,9 +12,10 @@ from stable_baselines3.common.vec_env import VecEnv, VecNormalize, unwrap_vec_no
 
 from sb3_td3x.algorithm.learner import has_second_actor
 from sb3_td3x.arguments import Arguments, signature_of
+from sb3_td3x.networks import Actor, Critics
 from sb3_td3x.observations.gymnasium_vector import as_vec_env
 from sb3_td3x.observations.preprocessing import Preprocessing
-from sb3_td3x.policies import Actor, Critics, Networks, TD3XPolicy, uncompiled
+from sb3_td3x.policies import Networks, TD3XPolicy, uncompiled
 from sb3_td3x.settings import KINDS, Settings
 from sb3_td3x.state import State
 
@@ -26,7 +27,7 @@ BATCH_NORM_LISTS = {  # SB3's own train() reads these.
 }
 VIEWS = {
     "": ("env",),
-    "settings": (*KINDS.keys() - {"learning_rate"}, "_stats_window_size"),
+    "settings": (*KINDS.keys() - {"learning_rate", "history"}, "_stats_window_size"),
     "task": ("observation_space", "action_space", "n_envs", "device"),
     "progress": (
         *("num_timesteps", "_total_timesteps", "_num_timesteps_at_start", "start_time", "_episode_num"),
@@ -87,6 +88,11 @@ class AttributeContract(OffPolicyAlgorithm):
         self._state.settings.learning_rate = rate
         if "lr_schedule" in vars(self):
             self._setup_lr_schedule()
+
+    @property
+    def history(self) -> int:
+        """It cannot be assigned, since it sets the size of the networks."""
+        return self._state.settings.history
 
     @property
     def preprocessing(self) -> Preprocessing | None:

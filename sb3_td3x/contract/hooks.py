@@ -175,14 +175,17 @@ class HookContract(AttributeContract):
         if state.learner.is_warming_up(self.actor, learning_starts):
             scaled = state.explorer.at_random((n_envs, *state.task.action_space.shape), action_noise)
         else:
-            scaled = state.explorer.around(self._scaled_prediction(state.collector.last_obs), action_noise)
+            scaled = state.explorer.around(self._scaled_prediction(), action_noise)
         return self.policy.unscale_action(scaled), scaled
 
-    def _scaled_prediction(self, observations: Any) -> np.ndarray:
-        scaled = self._state.prediction(self.policy).predict(observations) if self._has_stock_predict() else None
-        return (
-            self.policy.scale_action(self.predict(observations, deterministic=False)[0]) if scaled is None else scaled
-        )
+    def _scaled_prediction(self) -> np.ndarray:
+        collector = self._state.collector
+        if self._has_stock_predict():
+            scaled = self._state.acting.scaled(self.policy, collector.inputs())
+            if scaled is not None:
+                return scaled
+        state = () if collector.recent is None else [(collector.recent,)]
+        return self.policy.scale_action(self.predict(collector.last_obs, *state, deterministic=False)[0])  # type: ignore[misc]
 
     @abstractmethod
     def _has_stock_predict(self) -> bool:

@@ -23,7 +23,8 @@ from sb3_td3x.engines.compiled.support import (
 )
 from sb3_td3x.engines.ownership import Lease
 from sb3_td3x.engines.watch import Watch
-from sb3_td3x.policies import Actor, CnnPolicy, Critics, MlpPolicy, MultiInputPolicy
+from sb3_td3x.networks import Actor, Critics
+from sb3_td3x.policies import CnnPolicy, MlpPolicy, MultiInputPolicy
 
 if TYPE_CHECKING:
     from sb3_td3x.engines.compiled.engine import CompiledEngine
@@ -170,6 +171,10 @@ class PredictionBinding:
     def fits(self, choice: str, policy: Any) -> bool:
         key = (choice, policy, policy._modules.get("actor") or policy.actor, len(vars(policy)), switches.objection())
         return key == self._key and self._watch.unchanged()
+
+    @property
+    def can_predict(self) -> bool:
+        return self._predictor is not None
 
     def plain_torch(self) -> AbstractContextManager[object]:
         """The context in which to call the policy, when ``predict`` leaves it to that."""

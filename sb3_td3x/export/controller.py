@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from sb3_td3x.networks import action_extent
 from sb3_td3x.observations.parts import from_parts, parts
 from sb3_td3x.observations.preprocessing import Preprocessing, Scaling
-from sb3_td3x.policies import action_extent
 
 TRAINING_ONLY = ("actor_target", "critic", "critic_target", "second_actor", "second_actor_target")
 

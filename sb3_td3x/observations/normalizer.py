@@ -39,6 +39,8 @@ class Normalizer(nn.Module):
 
     The statistics lie flat, with the parts end to end. They change in ``update`` alone, whatever the training mode.
     A value that has never varied has the scale 0, since the networks have learnt nothing about it.
+
+    :param actor_space: if it has only some of the parts, ``of_actor`` is a normaliser for those, updated with this one
     """
 
     mean: Tensor
@@ -47,7 +49,7 @@ class Normalizer(nn.Module):
     # integers, which every device has, and which ``module.float()`` leaves alone.
     sums: Tensor
 
-    def __init__(self, observation_space: spaces.Space) -> None:
+    def __init__(self, observation_space: spaces.Space, actor_space: spaces.Space | None = None) -> None:
         super().__init__()
         self.shapes = vector_shapes(observation_space)
         self.slices, size = {}, 0
@@ -57,6 +59,9 @@ class Normalizer(nn.Module):
         self.register_buffer("scale", torch.ones(size))
         self.register_buffer("sums", torch.zeros(4, size, dtype=torch.int64))
         self.register_load_state_dict_pre_hook(_accept_float_sums)
+        self.of_actor: Normalizer | None = None
+        if actor_space is not None and actor_space is not observation_space and vector_shapes(actor_space):
+            self.of_actor = Normalizer(actor_space)
 
     @override
     def forward(self, observations: Any) -> Any:
@@ -71,6 +76,8 @@ class Normalizer(nn.Module):
 
     def update(self, observations: Any) -> None:
         """Count a batch of NumPy observations in."""
+        if self._modules and self.of_actor is not None:
+            self.of_actor.update(observations)
         given, buffers = parts(observations), self._buffers
         columns = [given[key].reshape(-1, place.stop - place.start) for key, place in self.slices.items()]
         rows = columns[0] if len(columns) == 1 else np.concatenate(columns, axis=1)

@@ -18,3 +18,4 @@ class Batch(NamedTuple):
     terminated: Array  # 1 where the episode truly ended. A time limit is no termination.
     discounts: Array  # gamma ** n, or one number for all rows.
     indices: np.ndarray | None = None  # Where the default buffer holds them.
+    successors: Observations = None  # One step later, if that was asked for and ``next_observations`` may be further.

@@ -10,6 +10,7 @@ from stable_baselines3.common.buffers import BaseBuffer, DictReplayBuffer, NStep
 from stable_baselines3.common.type_aliases import DictReplayBufferSamples, ReplayBufferSamples
 
 from sb3_td3x.observations.parts import each, from_parts, parts, space_parts
+from sb3_td3x.observations.window import Window
 from sb3_td3x.replay.batch import Batch
 
 # Files name the classes below. Moving one needs an entry in ``persistence.classes.MOVED``.
@@ -54,8 +55,9 @@ class Buffer(ReplayBuffer):
     """A ring of transitions, in arrays of shape (rows, n_envs, ...). The first arguments are SB3's.
 
     ``continues[row, env]`` says that the next row starts from this row's next observation, with no break in between.
-    N-step returns follow these links and stop at the ends of episodes. With ``optimize_memory_usage`` there is no array
-    of next observations: only those that the next row does not repeat are kept, in ``finals``.
+    N-step returns follow these links forwards, and windows backwards. Both stop at the ends of episodes. With
+    ``optimize_memory_usage`` there is no array of next observations: only those that the next row does not repeat are
+    kept, in ``finals``.
 
     :param n_steps: the most rewards that a sampled return sums
     :param gamma: their discount
@@ -66,6 +68,7 @@ class Buffer(ReplayBuffer):
     next_observations: Any
     priorities: np.ndarray  # Made by the first ``prioritize``. A 0 stands for ``top_priority``, which new rows have.
     top_priority = 0.0  # The highest that has been given.
+    window: Window | None = None  # The model's, if it has a history. Samples then hold windows for observations.
 
     def __init__(
         self,
@@ -210,7 +213,24 @@ class Buffer(ReplayBuffer):
         self.priorities.put(indices, priorities)
         self.top_priority = max(1.0, self.top_priority, float(priorities.max()))
 
-    def gather(self, first: np.ndarray, normalizer: Any = None) -> Batch:
+    def inputs_at(self, indices: np.ndarray, normalizer: Any = None, after: bool = False) -> Any:
+        """What the networks see before the transitions at some flat indices, or ``after`` them."""
+        if self.window is None:
+            found = self.next_observations_at(indices) if after else _take(self.observations, indices)
+            return self._normalize_obs(found, normalizer)
+        length, total = self.window.length, self.continues.size
+        earlier = (indices[:, None] - np.arange(length - after) * self.n_envs) % total  # Newest first, as all below.
+        is_own = self.continues.take(earlier) > self.dones.take(earlier)
+        is_own[:, 0] = True
+        is_own = np.logical_and.accumulate(is_own, axis=1)
+        rows = ((indices[:, None] - (is_own.cumsum(axis=1) - 1) * self.n_envs) % total)[:, ::-1]
+        frames, actions = _take(self.observations, rows), _take(self.actions, rows) * is_own[:, ::-1, None]
+        if after:
+            newest = self.next_observations_at(indices)
+            frames = each(lambda past, last: np.concatenate([past, last[:, None]], axis=1), frames, newest)
+        return self.window.join(self._normalize_obs(frames, normalizer), actions[:, : length - 1])
+
+    def gather(self, first: np.ndarray, normalizer: Any = None, with_successors: bool = False) -> Batch:
         """The n-step transitions that start at some flat indices."""
         last, discounts = first, self.gamma
         rewards = self._normalize_reward(self.rewards.take(first), normalizer)
@@ -220,13 +240,14 @@ class Buffer(ReplayBuffer):
             rewards += goes_on * self._normalize_reward(self.rewards.take(last), normalizer) * discounts
             discounts = discounts * np.where(goes_on, np.float32(self.gamma), np.float32(1))  # type: ignore[assignment]
         return Batch(
-            observations=self._normalize_obs(_take(self.observations, first), normalizer),
+            observations=self.inputs_at(first, normalizer),
             actions=_take(self.actions, first),
-            next_observations=self._normalize_obs(self.next_observations_at(last), normalizer),
+            next_observations=self.inputs_at(last, normalizer, after=True),
             rewards=rewards,
             terminated=self.dones.take(last) * (1 - self.timeouts.take(last)),
             discounts=discounts,
             indices=first,
+            successors=self.inputs_at(first, normalizer, after=True) if with_successors and self.n_steps > 1 else None,
         )
 
     @override
@@ -242,7 +263,7 @@ class Buffer(ReplayBuffer):
     def _as_samples(self, batch: Batch) -> Any:
         columns = (batch.terminated, batch.rewards, batch.discounts)[: 2 if self.n_steps == 1 else 3]
         fields = (*batch[:3], *(column[:, None] for column in columns))
-        kind = DictReplayBufferSamples if isinstance(self.observations, dict) else ReplayBufferSamples
+        kind = DictReplayBufferSamples if isinstance(batch.observations, dict) else ReplayBufferSamples
         return kind(*(each(self._to_tensor, field) for field in fields))
 
     def _to_tensor(self, array: np.ndarray) -> torch.Tensor:
@@ -258,7 +279,8 @@ class Buffer(ReplayBuffer):
 
         finals = each(lambda _, *rows: np.array(rows), self.observations, *self.finals.values())
         arrays = {name: each(filled, array) for name, array in self.arrays().items()}
-        return vars(self) | arrays | {"finals": (np.array(list(self.finals), np.int64), finals)}
+        own = {name: value for name, value in vars(self).items() if name != "window"}
+        return own | arrays | {"finals": (np.array(list(self.finals), np.int64), finals)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -305,7 +327,7 @@ def _same_envs(first: Any, first_row: int, second: Any, second_row: int) -> Any:
 
 def _are_rows(arrays: Any, first: Any, second: Any) -> bool:
     if isinstance(arrays, dict):
-        return all([_are_rows(array, first[key], second[key]) for key, array in arrays.items()])
+        return all(_are_rows(array, first[key], second[key]) for key, array in arrays.items())
     return isinstance(first, np.ndarray) and first.shape == second.shape == arrays.shape[1:]
 
 

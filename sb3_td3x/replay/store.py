@@ -2,6 +2,7 @@
 
 import math
 import warnings
+from collections.abc import Sequence
 from operator import itemgetter
 from typing import Any
 
@@ -40,6 +41,7 @@ class Store:
         """None if it would need an env, and the model has none."""
         if self.existing is None:
             self.existing = self._new_buffer()
+            self.follow_settings()
         return self.existing
 
     @buffer.setter
@@ -93,6 +95,7 @@ class Store:
             )
         saved.device, self.existing = task.device, saved
         self.follow_env()
+        self.follow_settings()
 
     def follow_env(self) -> None:
         """HER asks the env for its rewards."""
@@ -102,6 +105,9 @@ class Store:
     def follow_settings(self) -> None:
         if type(self.existing) in _DEFAULT_CLASSES and self._settings.replay_buffer_class is None:
             self.existing.gamma, self.existing.n_steps = self._settings.gamma, self._settings.n_steps
+            self.existing.window = self._task.window
+        elif self._task.window is not None and self.existing is not None:
+            raise ValueError(f"A history needs the default buffer, not {type(self.existing).__name__}.")
 
     # What it holds
 
@@ -146,13 +152,30 @@ class Store:
     def prime(self, normalizer: Normalizer | None) -> None:
         """Show a normaliser that has seen nothing yet what was loaded or put into the buffer."""
         if normalizer is not None and normalizer.is_blank():
-            stored = each(lambda part: flat(part[: self.buffer.size()]), self.buffer.observations)
-            for start in range(0, self.count(), PRIMING_ROWS):
-                self.show(normalizer, each(itemgetter(slice(start, start + PRIMING_ROWS)), stored))
+            self._show_range(normalizer, 0, self.count())
 
-    def show(self, normalizer: Normalizer, stored: Any) -> None:
-        """Count observations into the policy's normaliser, given as the buffer holds them."""
-        normalizer.update(BaseBuffer._normalize_obs(stored, self._statistics.sample_normalizer))  # type: ignore[arg-type]
+    def _show_range(self, normalizer: Normalizer, start: int, stop: int) -> None:
+        buffer, wrapper = self.buffer, self._statistics.sample_normalizer
+        for first in range(start, stop, PRIMING_ROWS):
+            indices = np.arange(first, min(first + PRIMING_ROWS, stop)) % (buffer.buffer_size * buffer.n_envs)
+            if self._task.window is None:
+                self.show(normalizer, each(lambda part, at=indices: flat(part)[at], buffer.observations))
+            else:
+                normalizer.update(buffer.inputs_at(indices, wrapper))
+
+    def show(self, normalizer: Normalizer, newest: Any) -> None:
+        """Count the observations that were stored last into the policy's normaliser, as the networks will see them."""
+        if self._task.window is None:
+            normalizer.update(BaseBuffer._normalize_obs(newest, self._statistics.sample_normalizer))  # type: ignore[arg-type]
+        else:
+            end = self.buffer.pos * self.buffer.n_envs
+            self._show_range(normalizer, end - len(next(iter(parts(newest).values()))), end)
+
+    def add(self, buffer: ReplayBuffer, step: Sequence[Any], normalizer: Normalizer | None) -> None:
+        """:param step: the arguments of ``buffer.add``"""
+        buffer.add(*step)
+        if normalizer is not None:
+            self.show(normalizer, step[0])
 
     def mark_break(self) -> None:
         """Record that the next transitions will not follow on from the newest ones."""
@@ -191,13 +214,13 @@ class Store:
         """The most rewards that a sampled return sums."""
         return getattr(self.buffer, "n_steps", 1)
 
-    def next_batch(self, size: int, rng: np.random.Generator, recency_bias: float) -> Batch:
+    def next_batch(self, size: int, rng: np.random.Generator, recency_bias: float, with_successors: bool) -> Batch:
         """The default buffer gives NumPy's arrays, and another class gives tensors."""
         buffer, normalizer, settings = self.buffer, self._statistics.sample_normalizer, self._settings
         if type(buffer) in _DEFAULT_CLASSES and "sample" not in vars(buffer):
             self.follow_settings()
             draw = buffer.draw_by_priority if settings.prioritized_replay == "lap" else buffer.draw
-            return buffer.gather(draw(size, rng, recency_bias), normalizer)
+            return buffer.gather(draw(size, rng, recency_bias), normalizer, with_successors)
         if settings.prioritized_replay == "lap":
             raise ValueError(f"prioritized_replay='lap' cannot draw through {type(buffer).__name__}.sample. Use 'pal'.")
         samples = buffer.sample(size, env=normalizer)
