@@ -41,7 +41,7 @@ def test_zoo_run_is_exported_with_its_statistics(tmp_path, monkeypatch, algo, no
 
 def test_checkpoint_is_exported_with_its_statistics(tmp_path, capsys):
     model = small(VecNormalize(make_vec_env("Pendulum-v1"))).learn(30)
-    model.save_checkpoint(tmp_path / "run")
+    model.save_checkpoint(tmp_path / "run.zip")
     (tmp_path / "run").mkdir()  # As for the run's logs.
     expected = model.predict(model.env.normalize_obs(PROBES))[0]
     np.testing.assert_allclose(export(tmp_path, tmp_path / "run"), expected, atol=1e-5)
@@ -60,7 +60,7 @@ def test_sb3s_zip_needs_to_be_told_of_its_statistics(tmp_path):
     for arguments, message in [
         ([source], "Pass --vec-normalize"),
         ([source, "--vec-normalize", tmp_path / "wrong.pkl"], r"shape \(1,\), and observations \(3,\)"),
-        ([source, "--vec-normalize", source], "no pickle of a VecNormalize"),
+        ([source, "--vec-normalize", source], "no pickle of SB3's VecNormalize"),
         ([tmp_path / "absent.zip"], r"No such file.*absent\.zip"),
         ([tmp_path / "right.pkl"], "zip"),
     ]:

@@ -75,8 +75,7 @@ def test_policy_with_a_constant_input_is_exported(tmp_path):
 
 
 def test_onnx_interface_has_plain_names(tmp_path):
-    import onnxruntime
-
+    onnxruntime = pytest.importorskip("onnxruntime")
     small().export(tmp_path / "policy.onnx")
     session = onnxruntime.InferenceSession(tmp_path / "policy.onnx")
     ends = [(end.name, end.shape) for end in (*session.get_inputs(), *session.get_outputs())]
@@ -118,8 +117,11 @@ def test_statistics_outlast_a_change_of_env_until_training_goes_on(tmp_path):
     model.set_env(Spaces(space))
     model.export(tmp_path / "policy.pt2")
     assert_acts_alike(tmp_path / "policy.pt2", model, space, env.normalize_obs)
-    model.learn(2).export(tmp_path / "policy.pt2")
-    assert_acts_alike(tmp_path / "policy.pt2", model, space)
+    with pytest.raises(ValueError, match="trained under VecNormalize"):
+        model.learn(2)
+    model.set_env(other := VecNormalize(vector(Spaces(space))))
+    model.learn(9).export(tmp_path / "policy.pt2")
+    assert_acts_alike(tmp_path / "policy.pt2", model, space, other.normalize_obs)
 
 
 def test_normalised_images_are_taken_as_the_env_gives_them(tmp_path):
@@ -166,7 +168,7 @@ def test_what_cannot_be_exported_is_named(tmp_path):
         TD3X.load(tmp_path / "sb3").export(tmp_path / "policy.pt2")
 
 
-@pytest.mark.parametrize("module", ["onnxruntime", "onnxscript"])
+@pytest.mark.parametrize("module", ["onnx.reference", "onnxscript"])
 def test_missing_extra_is_named(tmp_path, monkeypatch, module):
     monkeypatch.setitem(sys.modules, module, None)
     with pytest.raises(ImportError, match=rf"^{module} is not installed. Run: pip install 'sb3-td3x\[onnx\]'$"):

@@ -1,9 +1,8 @@
 import sys
 
-import minari
+import numpy as np
 import pytest
 from gymnasium import spaces
-from minari.data_collector import EpisodeBuffer
 
 from tests.support import Ledger, as_log, assert_same_rows, logged, returns, small, stored
 
@@ -12,6 +11,9 @@ pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:minari")  # It asks
 
 @pytest.fixture
 def make_dataset(tmp_path, monkeypatch):
+    minari = pytest.importorskip("minari")
+    from minari.data_collector import EpisodeBuffer
+
     monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path))
 
     def make(*envs):
@@ -46,6 +48,30 @@ def test_dataset_that_does_not_fit_is_refused(make_dataset):
         small(Ledger()).add_minari_dataset(dataset.filter_episodes(lambda _: False))
     with pytest.raises(FileNotFoundError, match="not found locally"):
         small(Ledger()).add_minari_dataset("ledger/other-v0")
+
+
+@pytest.mark.parametrize(
+    ("field", "value", "message"),
+    [
+        (0, np.nan, r"observations must be finite.*nan in row 2, index \[0\]"),
+        (1, 3.0, r"actions must be finite and inside.*3.0 in row 2"),
+        (2, np.inf, r"rewards must be finite.*inf in row 2"),
+    ],
+)
+def test_fault_is_named_with_its_field_and_episode(make_dataset, field, value, message):
+    class Faulty(Ledger):
+        def step(self, action):
+            outcome = super().step(action)
+            if self.time == 3:
+                step = list(self.served[-1])
+                step[field] = np.full_like(step[field], value)
+                self.served[-1] = tuple(step)
+            return outcome
+
+    model = small(Ledger())
+    with pytest.raises(ValueError, match=f"^In episode 1 of the dataset, {message}"):
+        model.add_minari_dataset(make_dataset(Ledger(0), Faulty(1), Ledger(2)))
+    assert model.replay_buffer.size() == 0
 
 
 def test_missing_extra_is_named(monkeypatch):

@@ -101,10 +101,10 @@ def test_bad_calls_are_refused(tmp_path):
         filled().learn_offline(1, bc_alpha=-1)
     with pytest.raises(ValueError, match="gradient_steps"):
         filled().learn_offline(0.5)
-    normalized = filled(VecNormalize(vector(Ledger())))
+    normalized = filled(VecNormalize(vector(Ledger()))).learn_offline(1)
     normalized.save(tmp_path / "model")
     normalized.save_replay_buffer(tmp_path / "buffer")
-    model = TD3X.load(tmp_path / "model")
+    model = TD3X.load(tmp_path / "model", env=Ledger())
     model.load_replay_buffer(tmp_path / "buffer")
     with pytest.raises(ValueError, match="trained under VecNormalize"):
         model.learn_offline(1)
