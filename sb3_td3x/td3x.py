@@ -1,7 +1,7 @@
 """TD3X: the model that users hold. Each method hands over to the parts in ``state``."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any, ClassVar, Self, override
 
 import numpy as np
@@ -12,7 +12,7 @@ from stable_baselines3.common.type_aliases import MaybeCallback
 from sb3_td3x.arguments import AnyEnv, Arguments, describe_arguments, spelt_out
 from sb3_td3x.contract.files import FileContract, on_class_only
 from sb3_td3x.export import writer
-from sb3_td3x.offline import datasets, transitions
+from sb3_td3x.offline import datasets, logs, transitions
 from sb3_td3x.persistence.files import PathOrFile
 from sb3_td3x.policies import CnnPolicy, MlpPolicy, MultiInputPolicy, uncompiled
 
@@ -126,6 +126,29 @@ class TD3X(FileContract):
         """
         log = transitions.Log(observations, actions, rewards, next_observations, terminations, truncations)
         transitions.add(log, self._state.task, self._state.store, self._state.statistics, self.policy)
+
+    def add_log(
+        self,
+        source: logs.Source,
+        observations: logs.Names | Mapping[str, logs.Names],
+        actions: logs.Names,
+        reward: logs.Derived,
+        episode: logs.Derived | None = None,
+    ) -> logs.LogSummary:
+        """Store a log that has a row for each sample, in the env's own units. A step leads from a row to the next.
+
+        A missing sample breaks the sequence. A fault is a ``ValueError``, and then nothing is stored.
+
+        :param source: a CSV file in any usual dialect and encoding, by name or open, or a data frame
+        :param observations: the columns, in the space's order. For a ``Dict`` space, a dict of such lists.
+        :param actions: the columns of the action that was taken on seeing that row's observation
+        :param reward: a column, or a function of the data frame. It belongs to the step that starts at its row.
+        :param episode: a column, or such a function, whose change starts a new episode
+        :return: the numbers of ``rows`` read, ``steps`` stored, ``episodes`` and ``missing`` samples
+        """
+        log, summary = logs.read(source, logs.Layout(observations, actions, reward, episode), self._state.task)
+        transitions.add_steps(log, self._state.task, self._state.store, self._state.statistics, self.policy)
+        return summary
 
     def add_minari_dataset(self, dataset: Any) -> None:
         """Store a dataset, as ``add_transitions`` would.

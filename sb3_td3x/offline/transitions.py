@@ -10,7 +10,7 @@ from stable_baselines3.common.vec_env import VecNormalize
 from sb3_td3x.observations.parts import chunks, each, parts
 from sb3_td3x.observations.statistics import Statistics
 from sb3_td3x.observations.wrappers import normalizers
-from sb3_td3x.offline.fields import Reader, numbers
+from sb3_td3x.offline.fields import FINITE, FLAG, Reader, action_rule, numbers
 from sb3_td3x.policies import normalizer_of
 from sb3_td3x.replay.buffer import same_rows
 from sb3_td3x.replay.history import links, regrouped
@@ -35,11 +35,11 @@ def checked(log: Log, task: Task) -> Log:
     read = Reader(rewards.shape)
     return Log(
         read.observations("observations", log.observations, task.observation_space),
-        read.actions(log.actions, task.action_space),
-        read.finite("rewards", rewards),
+        read.field("actions", log.actions, action_rule(task.action_space), task.action_space.shape),
+        read.field("rewards", rewards, FINITE),
         read.observations("next_observations", log.next_observations, task.observation_space),
-        read.flags("terminations", log.terminations),
-        read.flags("truncations", log.truncations),
+        read.field("terminations", log.terminations, FLAG).astype(bool),
+        read.field("truncations", log.truncations, FLAG).astype(bool),
     )
 
 
@@ -86,13 +86,19 @@ def _show_wrapper(wrapper: VecNormalize, log: Log, ends: np.ndarray) -> None:
 
 
 def add(log: Log, task: Task, store: Store, statistics: Statistics, policy: BasePolicy) -> None:
+    """Store arrays as users hold them."""
+    store.require_room(numbers("rewards", log.rewards).size)
+    add_steps(_without_resets(checked(log, task)), task, store, statistics, policy)
+
+
+def add_steps(log: Log, task: Task, store: Store, statistics: Statistics, policy: BasePolicy) -> None:
+    """Store a log that has been checked, and whose every row is a step."""
     wrappers, normalizer = normalizers(task.env), normalizer_of(policy)
     if wrappers and wrappers != [statistics.sample_normalizer]:
         raise ValueError(
             "Raw data cannot be stored for this env's wrappers. Use one VecNormalize, and put it outermost."
         )
-    store.require_room(numbers("rewards", log.rewards).size)
-    log = _without_resets(checked(log, task))
+    store.require_room(len(log.rewards))
     statistics.require_raw_data()
     if not len(log.rewards):
         return

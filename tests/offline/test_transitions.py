@@ -15,7 +15,7 @@ from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize
 
 from sb3_td3x import TD3X
 from sb3_td3x.observations.parts import each
-from tests.support import Ledger, Spaces, as_log, assert_same_rows, logged, returns, small, stored, vector
+from tests.support import Ledger, Spaces, as_log, assert_same_rows, logged, returns, same_weights, small, stored, vector
 
 NORMALIZED = {"policy_kwargs": {"normalize_observations": True}}
 
@@ -124,7 +124,7 @@ FAULTS = [
 def test_fault_is_named_and_nothing_changes(field, spoil, message):
     def state():
         wrapper = model.get_vec_normalize_env()
-        return pickle.dumps((stored(model), wrapper.obs_rms, wrapper.ret_rms, model._normalizer.sums.numpy()))
+        return pickle.dumps((stored(model), wrapper.obs_rms, wrapper.ret_rms, model.policy.normalizer.sums.numpy()))
 
     model, log = small(VecNormalize(vector(Ledger())), **NORMALIZED).learn(3), as_log(logged(Ledger(1), 9))
     log[field], before = spoil(log[field]), state()
@@ -184,12 +184,51 @@ def test_frozen_vec_normalize_stays_frozen():
 
 
 def test_wrappers_that_raw_data_cannot_pass_are_refused(tmp_path):
-    log = as_log(logged(Ledger(), 9))
+    log, stacked = as_log(logged(Ledger(), 9)), small(VecFrameStack(VecNormalize(vector(Ledger())), 1))
     with pytest.raises(ValueError, match="put it outermost"):
-        small(VecFrameStack(VecNormalize(vector(Ledger())), 1)).add_transitions(*log)
+        stacked.add_transitions(*log)
+    stacked.learn(12).save(tmp_path / "stacked")
     small(VecNormalize(vector(Ledger()))).learn(12).save(tmp_path / "model")
-    with pytest.raises(ValueError, match="trained under VecNormalize"):
-        TD3X.load(tmp_path / "model").add_transitions(*log)
+    for model in (TD3X.load(tmp_path / "stacked"), TD3X.load(tmp_path / "model", env=Ledger())):
+        with pytest.raises(ValueError, match="trained under VecNormalize"):
+            model.add_transitions(*log)
+
+
+def test_model_without_an_env_normalises_a_log_as_it_remembers(tmp_path):
+    env = VecNormalize(vector(Ledger()))
+    small(env).learn(12).save(tmp_path / "model")
+    env.training = False
+    models = []
+    for given_env in (env, None):
+        models.append(TD3X.load(tmp_path / "model", env=given_env))
+        models[-1].add_transitions(*as_log(logged(Ledger(1), 9)))
+        models[-1].learn_offline(4)
+    assert same_weights(*models)
+
+
+@pytest.mark.parametrize("mode", list(gym.vector.AutoresetMode)[:2], ids=lambda mode: mode.name)
+@pytest.mark.parametrize("as_dict", [False, True])
+def test_log_of_a_gymnasium_vector_env_gives_only_the_steps_that_were_served(mode, as_dict):
+    envs = [Ledger(name, length=2 + name, terminates=name == 1, as_dict=as_dict) for name in range(3)]
+    fleet, rows = gym.vector.SyncVectorEnv([lambda env=env: env for env in envs], autoreset_mode=mode), []
+    observations = fleet.reset(seed=0)[0]
+    for actions in np.random.default_rng(0).uniform(-1, 1, (11, 3, 1)).astype(np.float32):
+        following, rewards, terminations, truncations, infos = fleet.step(actions)
+        after = copy.deepcopy(following)
+        for env in np.flatnonzero(infos.get("_final_obs", [])):
+            each(lambda part, final, env=env: part.__setitem__(env, final), after, infos["final_obs"][env])
+        rows.append((observations, actions, rewards, after, terminations, truncations))
+        observations = following
+    model = small(Ledger(as_dict=as_dict), n_steps=3)
+    model.add_transitions(*(each(lambda *arrays: np.array(arrays), *column) for column in zip(*rows, strict=True)))
+    assert len(stored(model)) == sum(len(env.served) for env in envs)
+    assert_same_rows(stored(model), [row for env in envs for row in returns(env.served, n_steps=3)])
+
+
+def test_action_a_rounding_error_outside_its_bounds_is_stored_as_the_bound():
+    model, zeros = small(Ledger(action_space=spaces.Box(0, 2 / 3, (1,)))), np.zeros((2, 3))
+    model.add_transitions(zeros, [0.667, -1e-5], [1, 1], zeros, [0, 0], [0, 0])
+    assert model.replay_buffer.actions[:2].ravel().tolist() == [1, -1]
 
 
 def test_policys_normaliser_counts_each_row_once():
