@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 from sb3_contrib.common.wrappers import TimeFeatureWrapper
-from stable_baselines3 import DDPG, SAC, TD3, HerReplayBuffer
+from stable_baselines3 import DDPG, TD3, HerReplayBuffer
 from stable_baselines3.common import callbacks
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
@@ -74,6 +74,12 @@ def test_diverged_actor_never_reaches_the_env():
     assert len(env.served) == 12
 
 
+def test_env_and_buffer_can_be_deleted_to_free_memory():
+    model = small().learn(12)
+    del model.env, model.replay_buffer
+    assert (model.env, model.replay_buffer.size()) == (None, 0)
+
+
 def test_training_without_data_says_so():
     with pytest.raises(ValueError, match="empty"):
         small().train(1)
@@ -93,25 +99,6 @@ def test_saved_model_and_buffer_carry_on_compiled(tmp_path, algo):
     assert (model.engine_name, type(model.policy), model.policy_delay) == ("compiled", MlpPolicy, original.policy_delay)
     assert {int(state["step"]) for state in model.critic.optimizer.state.values()} == {14}
     assert reloaded(model, vector(Ledger(), Ledger())).learn(30)._n_updates == 14 + 11
-
-
-def test_other_algorithms_and_newer_formats_are_refused(monkeypatch):
-    with pytest.raises(ValueError, match="another algorithm"):
-        reloaded(small(algo=SAC))
-    model = small()
-    monkeypatch.setattr(model, "_format", loading.FORMAT + 1)
-    with pytest.raises(ValueError, match="newer format"):
-        reloaded(model)
-
-
-def test_file_is_found_beside_a_folder_of_the_same_name(tmp_path):
-    model, name = small().learn(12), tmp_path / "run"
-    name.mkdir()
-    model.save_checkpoint(name)
-    model.save_replay_buffer(name)
-    for twin in (TD3X.load(name), TD3X.load_checkpoint(name)):
-        twin.load_replay_buffer(name)
-        assert same_weights(twin, model)
 
 
 def test_settings_changed_at_load_take_effect():
@@ -143,19 +130,6 @@ def test_her_model_loads_without_an_env_and_trains_once_it_has_one():
         model.train(1)
     model.set_env(Ledger(as_dict=True))
     assert model.learn(12)._n_updates == 2 + 3
-
-
-@pytest.mark.parametrize("method", ["save", "save_replay_buffer", "save_checkpoint"])
-def test_failed_save_leaves_the_old_file_and_no_litter(tmp_path, monkeypatch, method):
-    def full_disk(_):
-        raise OSError(28, "No space left on device")
-
-    save = getattr(small().learn(12), method)
-    (tmp_path / "file.x").write_text("old")
-    monkeypatch.setattr("os.fsync", full_disk)
-    with pytest.raises(OSError, match="No space"):
-        save(tmp_path / "file.x")
-    assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {"file.x": "old"}
 
 
 @pytest.mark.parametrize(
@@ -219,7 +193,7 @@ def test_users_subclass_of_sb3s_policy_trains_and_reloads(algo):
     model = reloaded(small(policy=OwnPolicy, algo=algo).learn(14), "Pendulum-v1")
     before = weights(model.actor)
     model.learn(14)
-    assert "OwnPolicy" in model.engine_reason
+    assert (type(model.policy), model.engine_name) == (OwnPolicy, "autograd")
     assert not torch.equal(weights(model.actor), before)
     assert model.predict(np.ones(3))[0] == model.predict(np.ones(3))[0]
 

@@ -41,7 +41,11 @@ VIEWS = {
 def _view(part: str, name: str) -> Any:
     path = f"_state.{part}".rstrip(".")
     owner = attrgetter(path)
-    return property(attrgetter(f"{path}.{name}"), lambda model, value: setattr(owner(model), name, value))
+
+    def assign(model: object, value: object = None) -> None:  # rl-zoo3 frees memory with `del model.env`.
+        setattr(owner(model), name, value)
+
+    return property(attrgetter(f"{path}.{name}"), assign, assign)
 
 
 class AttributeContract(OffPolicyAlgorithm):
