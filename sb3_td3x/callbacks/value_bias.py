@@ -1,6 +1,7 @@
 """Measures overestimation: the critic's values against the returns that the policy really earns."""
 
 import math
+import random
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple, override
@@ -47,6 +48,18 @@ def _time_limit_raised(env: VecEnv, extra: int) -> Iterator[int]:
         env.env_method("set_wrapper_attr", LIMIT, limit)
 
 
+@contextmanager
+def _global_generators_kept() -> Iterator[None]:
+    """The env may draw from them, as the run's own noise and buffer may."""
+    pythons, numpys = random.getstate(), np.random.get_state()
+    try:
+        with torch.random.fork_rng(devices=[]):
+            yield
+    finally:
+        random.setstate(pythons)
+        np.random.set_state(numpys)
+
+
 @torch.no_grad()
 def _estimates(model: TD3X, observations: list[Any]) -> np.ndarray:
     """``Q_1(s, actor(s))``."""
@@ -85,7 +98,7 @@ def measure_values(model: TD3X, env: VecEnv, n_episodes: int) -> Values:
     horizon = math.ceil(math.log(TAIL, model.gamma)) if model.gamma else 1
     if model.env is not None and model.get_vec_normalize_env() is not None:
         sync_envs_normalization(model.env, env)
-    with _time_limit_raised(env, horizon) as n_states:
+    with _time_limit_raised(env, horizon) as n_states, _global_generators_kept():
         rollouts = [_roll_out(model, env, n_states, horizon) for _ in range(n_episodes)]
     # If the env cuts episodes itself, all of them lose the same late steps: keeping those that end well would bias it.
     n_states = min([n_states, *(len(rollout.returns) - horizon + 1 for rollout in rollouts if rollout.cut_short)])

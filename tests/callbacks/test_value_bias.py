@@ -1,6 +1,11 @@
+import random
+
 import gymnasium as gym
 import numpy as np
 import pytest
+import torch
+from stable_baselines3.common.buffers import ReplayBuffer
+from stable_baselines3.common.noise import NormalActionNoise
 from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_td3x import ValueBiasCallback
@@ -59,7 +64,24 @@ def test_true_value_follows_normalised_rewards():
 
 
 def test_measuring_does_not_change_the_run():
-    assert same_weights(small(gamma=0.5).learn(30, ValueBiasCallback("Pendulum-v1", 10, 1)), small(gamma=0.5).learn(30))
+    """The envs, the noise and the buffer all draw from global generators, and the statistics are still moving."""
+
+    def make_env():
+        def shaken(reward):
+            return reward + np.random.random() + random.random() + torch.rand(1).item()
+
+        return VecNormalize(vector(gym.wrappers.TransformReward(gym.make("Pendulum-v1", max_episode_steps=9), shaken)))
+
+    def run(callback):
+        noise = NormalActionNoise(np.zeros(1), np.ones(1))
+        return small(make_env(), gamma=0.5, action_noise=noise, replay_buffer_class=ReplayBuffer).learn(30, callback)
+
+    callback = ValueBiasCallback(make_env(), 10, 1)
+    measured, alone = run(callback), run(None)
+    assert list(callback.history) == [10, 20, 30]
+    assert same_weights(measured, alone)
+    np.testing.assert_array_equal(measured.replay_buffer.rewards, alone.replay_buffer.rewards)
+    np.testing.assert_array_equal(measured.env.obs_rms.var, alone.env.obs_rms.var)
 
 
 def test_diagnostics_describe_the_batch(engine):
