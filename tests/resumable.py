@@ -5,22 +5,23 @@ from pathlib import Path
 
 from stable_baselines3.common.callbacks import ConvertCallback
 from stable_baselines3.common.env_util import make_vec_env
-from stable_baselines3.common.vec_env import VecNormalize
+from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecNormalize
 
 from sb3_td3x import TD3X, ResumeCallback
 from tests.support import small
 
 
-def make_env():
-    return VecNormalize(make_vec_env("Pendulum-v1"))
+def make_env(processes=0):
+    kind, options = (SubprocVecEnv, {"start_method": "fork"}) if processes else (DummyVecEnv, None)
+    return VecNormalize(make_vec_env("Pendulum-v1", processes or 1, vec_env_cls=kind, vec_env_kwargs=options))
 
 
-def build():
-    return small(make_env(), n_steps=3)
+def build(processes=0):
+    return small(make_env(processes), n_steps=3)
 
 
-def run(path, steps, save_freq):
-    model = TD3X.load_checkpoint(path, env=make_env()) if path.exists() else build()
+def run(path, steps, save_freq, processes=0):
+    model = TD3X.load_checkpoint(path, env=make_env(processes)) if path.exists() else build(processes)
 
     def report(*_):
         print(model.num_timesteps, flush=True)

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import sys
 import threading
 import warnings
 from types import FrameType
@@ -59,9 +60,9 @@ class ResumeCallback(BaseCallback):
             signal.raise_signal(signal.SIGTERM)
 
     def _leave(self) -> None:
-        """A scheduler signals the envs' processes too, and so ends ``learn()`` with an error from their pipes."""
+        """A scheduler signals the envs' processes too, perhaps first. Then ``learn()`` ends in an error from a pipe."""
         try:
-            if self._terminated:
+            if self._terminated or isinstance(sys.exception(), EOFError | ConnectionError):
                 self._save()
         finally:
             self._release_sigterm()
