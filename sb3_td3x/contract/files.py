@@ -18,6 +18,7 @@ from sb3_td3x.persistence import reading, writing
 from sb3_td3x.persistence.classes import shadows_a_method
 from sb3_td3x.persistence.contents import Kind
 from sb3_td3x.persistence.files import PathOrFile
+from sb3_td3x.persistence.schedules import AsSchedule
 from sb3_td3x.settings import own_copy
 
 if TYPE_CHECKING:
@@ -39,6 +40,11 @@ else:
             return method if model is None else warn_first
 
 
+def _as_saved(rule: type, name: str, value: Any) -> Any:
+    """A function is a schedule only where the rule's own default is a float. Elsewhere a table would misstate it."""
+    return AsSchedule(value) if callable(value) and isinstance(getattr(rule, name, None), float) else value
+
+
 class FileContract(HookContract):
     def _save_model(self, path: PathOrFile, exclude: Iterable[str] | None, include: Iterable[str] | None) -> None:
         checkpoint = writing.checkpoint_at(path)
@@ -52,6 +58,8 @@ class FileContract(HookContract):
         unwanted = {name.lstrip("_") for name in left_out if name not in vars(self)} - {"replay_buffer"}
         fields = {"model_class": type(self), "policy_class": self.policy_class}
         fields |= {name: value for name, value in state.items() if name not in unwanted}
+        if "rule_kwargs" in fields:
+            fields["rule_kwargs"] = {name: _as_saved(self.rule, name, one) for name, one in self.rule_kwargs.items()}
         fields |= {"parameters": self.get_parameters(), "variables": {n: recursive_getattr(self, n) for n in variables}}
         attributes = {name: value for name, value in vars(self).items() if name not in left_out}
         attributes |= {name: getattr(self, name) for name in {*include} & {"env", "replay_buffer"} - fields.keys()}

@@ -2,9 +2,11 @@
 
 import io
 import pickle
+import pickletools
 import pkgutil
 from collections import OrderedDict, deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any, override
 
@@ -20,30 +22,44 @@ from sb3_td3x.records import generator_from
 
 SPACE_KINDS = {kind.__name__: kind for kind in SPACES}
 SEQUENCES = {"tuple": tuple, "set": set, "frozenset": frozenset}
-BYTECODE = ("_make_function", "_make_skel_func", "_fill_function", "CodeType")  # How cloudpickle carries it.
+BYTECODE = {"_make_function", "_make_skel_func", "_fill_function", "_builtin_type"}  # How cloudpickle carries it.
 
 
-class ForeignCodeError(Exception):
-    """Bytecode from another Python unpickles without complaint, and crashes the process when it is called."""
+class UnrunnableError(Exception):
+    """Even trust cannot restore this value here. The message says what the value is."""
+
+
+@contextmanager
+def _importing(name: str) -> Iterator[None]:
+    try:
+        yield
+    except ImportError, AttributeError:
+        raise UnrunnableError(f"made with {name}, which cannot be imported here") from None
 
 
 class _Unpickler(pickle.Unpickler):
-    def __init__(self, file: IO[bytes], python: str | None, persistent_load: Callable[[Any], Any] | None) -> None:
-        super().__init__(file)
-        self._python = python
-        if persistent_load is not None:
-            self.persistent_load = persistent_load  # type: ignore[method-assign, assignment]
-
     @override
     def find_class(self, module: str, name: str) -> Any:
-        if self._python != PYTHON and name in (*BYTECODE, "_builtin_type"):
-            raise ForeignCodeError(f"Python {self._python}" if self._python else "an unknown Python")
-        return super().find_class(classes.MOVED.get(module, module), name)
+        with _importing(f"{module}:{name}"):
+            return super().find_class(classes.MOVED.get(module, module), name)
 
 
 def unpickle(file: IO[bytes], python: str | None, persistent_load: Callable[[Any], Any] | None = None) -> Any:
-    """For a file that the user trusts."""
-    return _Unpickler(file, python, persistent_load).load()
+    """For a file that the user trusts.
+
+    Bytecode from another Python unpickles without complaint, and crashes the process when it is called. It is looked
+    for first, because stopping midway would leave half-made classes about.
+    """
+    start = file.tell()
+    if python != PYTHON:
+        names = (name.rpartition(" ")[2] for _, name, _ in pickletools.genops(file) if isinstance(name, str))
+        if not BYTECODE.isdisjoint(names):
+            raise UnrunnableError(f"code from Python {python or 'of unknown version'}, which this one cannot run")
+    file.seek(start)
+    unpickler = _Unpickler(file)
+    if persistent_load is not None:
+        unpickler.persistent_load = persistent_load  # type: ignore[method-assign, assignment]
+    return unpickler.load()
 
 
 def _torch_dtype(name: str) -> torch.dtype:
@@ -152,7 +168,10 @@ class Decoder:
         except UntrustedError:
             if not self.trust or node.get("by_value"):
                 raise
-        return self._unpickled(node["code"]) if "code" in node else pkgutil.resolve_name(node["name"])
+        if "code" in node:
+            return self._unpickled(node["code"])
+        with _importing(node["name"]):
+            return pkgutil.resolve_name(node["name"])
 
     def _object(self, node: Node, place: Place) -> Any:
         kind = self._class(node["class"], place, classes.OBJECT_BASES)
@@ -169,10 +188,8 @@ class Decoder:
     def _schedule(self, node: Node, place: Place) -> Any:
         code = node.get("code")
         if self.trust and code is not None:
-            try:
+            with suppress(UnrunnableError):
                 return self._unpickled(code)
-            except ForeignCodeError:
-                pass
         kept = None if code is None else Code(self._archive.read(code["member"]), str(code["python"]))
         points, values = (self.decode(node[name], place) for name in ("points", "values"))
         return TabulatedSchedule(points, values, bool(node["exact"]), kept)

@@ -17,7 +17,7 @@ from gymnasium import spaces
 
 from sb3_td3x.persistence import classes
 from sb3_td3x.persistence.classes import Place
-from sb3_td3x.persistence.schedules import Code, TabulatedSchedule
+from sb3_td3x.persistence.schedules import AsSchedule, Code, TabulatedSchedule
 from sb3_td3x.replay.buffer import Padded
 
 type Node = Any  # JSON, in which an object with the key "$" stands for a value that JSON lacks.
@@ -110,6 +110,8 @@ class Encoder:
                 return {"$": "path", "name": os.fspath(value)}
             case TabulatedSchedule():
                 return self._schedule(value)
+            case AsSchedule(function):
+                return self._schedule(function)
         kind = type(value)
         if place.allows(kind, classes.OBJECT_BASES):
             make, arguments, state, *rest = (*value.__reduce_ex__(5), None, None)
@@ -165,11 +167,13 @@ class Encoder:
         if type(schedule) in classes.SCHEDULES[:2]:
             return self._other(schedule, Place(classes.SCHEDULES))
         if not isinstance(schedule, TabulatedSchedule):
-            code = Code(cloudpickle.dumps(schedule), PYTHON)
+            code = None
+            with suppress(Exception):  # If it holds an open file or a lock, it is saved as a table alone.
+                code = Code(cloudpickle.dumps(schedule), PYTHON)
             try:
                 schedule = TabulatedSchedule.of(schedule, code)
-            except ArithmeticError, ValueError:  # It is not defined everywhere, so it is saved as code alone.
-                return self._code(code, "schedule")
+            except Exception:  # If it is not defined everywhere, it is saved as code alone.
+                return self._pickled(schedule)
         table = {"points": self._member(schedule.points), "values": self._member(schedule.values)}
         own = {} if schedule.code is None else {"code": self._code(schedule.code, "schedule")}
         return {"$": "schedule", **table, "exact": schedule.is_exact, **own}

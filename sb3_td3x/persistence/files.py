@@ -52,7 +52,7 @@ def _lock(file: IO[bytes], wait: bool) -> None:
 
 
 def _remove_orphans(target: Path) -> None:
-    """Delete the drafts of killed processes, which would fill the disk. Process ids cannot tell: containers reuse them."""
+    """Delete the drafts of killed processes. Locks tell which they are, since containers reuse process ids."""
     for draft in target.parent.glob(f".{glob.escape(target.name[:LONGEST_STEM])}*.draft"):
         with suppress(OSError):
             with draft.open("r+b") as file:
@@ -108,6 +108,8 @@ def replacing(path: PathOrFile, suffix: str, exactly: bool = False) -> Iterator[
             yield device
         return
     target = target.resolve()
+    if target.exists() and not os.access(target, os.W_OK):  # Renaming would get around its owner's protection.
+        raise PermissionError(errno.EACCES, os.strerror(errno.EACCES), str(target))
     target.parent.mkdir(parents=True, exist_ok=True)
     _remove_orphans(target)
     draft, file = _new_draft(target)

@@ -41,6 +41,7 @@ DROPPED = re.compile(
     r"lr_schedule|use_sde.*|sde_sample_freq|(actor|critic)_batch_norm_stats.*|_episode_storage"
     r"|_(format|two_actors|in_step|rng|reward_scale|preprocessing|bookmark)"
 )
+NO_PREPROCESSING = {"channels_last": [], "obstacle": None, "has_statistics": False, "scalings": []}
 SB3_MODULE = "stable_baselines3.td3.policies"
 SB3_POLICIES = {"TD3Policy": MlpPolicy, "CnnPolicy": CnnPolicy, "MultiInputPolicy": MultiInputPolicy}
 
@@ -165,9 +166,9 @@ class _Zip:
         return _restored("replay_buffer", pickled, self.decoder, self.python, lambda place: self.archive.array(*place))
 
     def preprocessing(self) -> Any:
-        if (stub := self.stub("_preprocessing")) is None:
+        if (stub := self.stub("_preprocessing")) is None and not self.is_checkpoint:
             return None
-        state, count = stub.state, float(self.index.get("num_timesteps", 0))
+        state, count = stub.state if stub else NO_PREPROCESSING, float(self.index.get("num_timesteps", 0))
         found = Preprocessing(_data(state["channels_last"]), obstacle=state["obstacle"])
         found.learnt = bool(self.index.get("_n_updates") or state["has_statistics"])
         for scaling in (_data(one.state) for one in state["scalings"]):
@@ -240,7 +241,8 @@ def read(archive: Archive, index: dict[str, Any], decoder: Decoder) -> Contents:
         fields["variables"] = lambda: file.tensors("pytorch_variables.pth") or {}
     if "_format" in index:
         fields |= {"generator": partial(file.value, "_rng"), "preprocessing": file.preprocessing}
-        fields |= {"reward_scale": lambda: _data(file.stub("_reward_scale").state)}
+    if "_reward_scale" in index:
+        fields["reward_scale"] = lambda: _data(file.stub("_reward_scale").state)
     if file.is_checkpoint:
         fields |= {"replay_buffer": lambda: file.buffer, "global_generators": lambda: _data(file.run["generators"])}
         fields |= {"position": file.position}

@@ -175,7 +175,7 @@ class Translator:
 
 
 def _lengthen(state: dict[str, Any]) -> None:
-    """The default buffer was pickled with its filled rows. Lengthen its arrays one by one, freeing the pickle's bytes."""
+    """The default buffer was pickled with its filled rows. Lengthen each array in turn, and free its bytes."""
     nested = [one for name in ("observations", "next_observations") if isinstance(one := state.get(name), dict)]
     for arrays in (state, *nested):
         for key, stub in arrays.items():

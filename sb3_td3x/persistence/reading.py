@@ -17,12 +17,13 @@ from sb3_td3x.persistence import format1, format2
 from sb3_td3x.persistence.archive import INDEX, Archive, FileError
 from sb3_td3x.persistence.classes import UntrustedError
 from sb3_td3x.persistence.contents import Contents
-from sb3_td3x.persistence.decoding import Decoder, ForeignCodeError
+from sb3_td3x.persistence.decoding import Decoder, UnrunnableError
 from sb3_td3x.persistence.files import PathOrFile, to_read
 from sb3_td3x.settings import KINDS
 
 PICKLE_START = b"\x80"
 CHECKPOINT_ONLY = ("replay_buffer", "global_generators")
+ORDER = {"policy_class": -1, "replay_buffer": 1}  # The first tells another algorithm's file. The last is slow to read.
 
 
 def _classes_in(value: object) -> Iterator[type]:
@@ -67,8 +68,8 @@ class OpenFile:
 
     def _read(self, field: str, read: Callable[[], Any]) -> Any:
         again = f"Pass it again, as in load(path, {field}=...)"
-        if self.contents.kind == "buffer":
-            again = "Pass it again, as model.replay_buffer = ..."
+        if field == "replay_buffer":
+            again = "If its class is your own, give that to the model as replay_buffer_class"
         elif field == "model_class":
             again = "Call load() on that class, or pass model_class=TD3X to do without it"
         with blaming(self.name, f"is corrupt, in {field}"):
@@ -77,10 +78,8 @@ class OpenFile:
             except UntrustedError as error:
                 way_out = f"{again}, or pass trust=True if you trust the file."
                 raise FileError(f"In {self.name}, {field} is {error}. {way_out}") from None
-            except ForeignCodeError as error:
-                raise FileError(
-                    f"In {self.name}, {field} is code from {error}, which this one cannot run. {again}."
-                ) from None
+            except UnrunnableError as error:
+                raise FileError(f"In {self.name}, {field} is {error}. {again}.") from None
 
     def field(self, field: str) -> Any:
         if field not in self.contents.fields:
@@ -117,7 +116,7 @@ class OpenFile:
                     warnings.warn(f"{name} is no setting of the model. It was set as an attribute.", stacklevel=4)
         if isinstance(changes.get("policy_kwargs"), dict) and "policy_kwargs" in fields:
             saved.fields["policy_kwargs"] = self._policy_kwargs(changes["policy_kwargs"])
-        for field in sorted(fields.keys() - saved.fields.keys(), key=lambda field: (field != "policy_class", field)):
+        for field in sorted(fields.keys() - saved.fields.keys(), key=lambda field: (ORDER.get(field, 0), field)):
             if whole_run or field not in CHECKPOINT_ONLY:
                 saved.fields[field] = self.field(field)
         saved.attributes |= {name: self._read(name, attributes[name]) for name in attributes.keys() - saved.attributes}

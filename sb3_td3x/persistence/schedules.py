@@ -1,10 +1,11 @@
 """A schedule is a function on [0, 1], so a table of it outlives its code."""
 
+import copy
 import heapq
 from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 
@@ -18,6 +19,12 @@ class Code:
 
     pickled: bytes
     python: str
+
+
+class AsSchedule(NamedTuple):
+    """Marks a function as a schedule, where its place in a file does not."""
+
+    function: Callable[[float], float]
 
 
 @dataclass(eq=False, repr=False)
@@ -36,7 +43,9 @@ class TabulatedSchedule:
         return float(np.interp(progress_remaining, self.points, self.values))
 
     @classmethod
-    def of(cls, schedule: Callable[[float], float], code: Code) -> Self:
+    def of(cls, schedule: Callable[[float], float], code: Code | None) -> Self:
+        """A ValueError if it depends on more than the progress. Whatever the schedule raises is passed on."""
+        schedule = copy.copy(schedule)  # One that counts its calls must not count these.
         table = {point: float(schedule(point)) for point in np.linspace(0, 1, FIRST_POINTS).tolist()}
         worst_first: list[tuple[float, float, float, float]] = []
 
@@ -54,5 +63,7 @@ class TabulatedSchedule:
             table[middle := (left + right) / 2] = value
             examine(left, middle)
             examine(middle, right)
+        if any(float(schedule(point)) != table[point] for point in points[:: FIRST_POINTS // 4]):
+            raise ValueError("It is no function of the progress.")
         rows = np.array(sorted(table.items()))
         return cls(rows[:, 0].copy(), rows[:, 1].copy(), not worst_first, code)

@@ -44,6 +44,19 @@ def has_diverged(policy: torch.nn.Module, parameters: dict[str, Any]) -> bool:
     return not all(values.isfinite().all() for values in _learnt_values(policy, parameters))
 
 
+def _require_no_loss(target: Path, kind: Kind, buffer: Any, loaded_from: Path | None) -> None:
+    if (kind == "checkpoint" and loaded_from is None) or (present := _present(target)) is None:
+        return
+    held = 0 if buffer is None else buffer.size() * buffer.n_envs
+    if loaded_from is not None and held < present.transitions and (not held or loaded_from == target.resolve()):
+        raise ValueError(
+            f"{target} holds a replay buffer that this model was loaded without, so it was left as it was. "
+            "Use another name, or start from load_checkpoint() or load_replay_buffer()."
+        )
+    if kind == "buffer" and present.kind != "buffer":
+        raise ValueError(f"{target} holds a {present.kind}, so it was left as it was. Give the buffer another name.")
+
+
 def write(
     path: PathOrFile,
     kind: Kind,
@@ -61,12 +74,7 @@ def write(
     if target is not None and target.is_file():
         if policy is not None and has_diverged(policy, fields["parameters"]):
             raise DivergedError(f"The model has diverged, so {target} was left as it was. Save it under another name.")
-        if loaded_from is not None and kind != "model" and (present := _present(target)):
-            held = 0 if (buffer := fields["replay_buffer"]) is None else buffer.size() * buffer.n_envs
-            if held < present.transitions and (not held or loaded_from == target.resolve()):
-                raise ValueError(
-                    f"{target} holds a replay buffer that this model was loaded without, so it was left as it was. "
-                    "Use another name, or start from load_checkpoint() or load_replay_buffer()."
-                )
+        if kind != "model":
+            _require_no_loss(target, kind, fields["replay_buffer"], loaded_from)
     with replacing(path, suffix, exactly) as file:
         format2.write(file, kind, fields, attributes)
