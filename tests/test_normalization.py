@@ -124,7 +124,7 @@ def test_users_own_module_named_normalizer_is_left_alone():
             super().__init__(*args, **kwargs)
             self.normalizer = torch.nn.Identity()
 
-    assert same_weights(small(policy=Policy).learn(20), small(engine="autograd").learn(20))
+    assert same_weights(*(small(policy=kind, engine="autograd").learn(20) for kind in (Policy, TD3XPolicy)))
 
 
 def test_reward_scale_worked_by_hand():

@@ -1,15 +1,20 @@
 import copy
 import inspect
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pytest
 from gymnasium import spaces
 from stable_baselines3 import TD3
+from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.envs import FakeImageEnv
 from stable_baselines3.common.noise import NormalActionNoise
 
-from sb3_td3x import TD3X
+from sb3_td3x import TD3X, MlpPolicy
 from tests.support import Ledger, same_weights, small, vector
+
+if TYPE_CHECKING:
+    from decimal import Decimal as Unknown
 
 BAD = {
     "learning_rate": [-1e-3, np.nan, "1e-3", None, lambda _: -1.0],
@@ -73,6 +78,33 @@ def test_bad_value_is_named_at_construction_and_at_load(saved, name, value):
 def test_bad_policy_setting_is_named(policy_kwargs):
     with pytest.raises(ValueError, match=next(iter(policy_kwargs))):
         small(policy_kwargs=policy_kwargs)
+
+
+@pytest.mark.parametrize(("name", "value"), [("tau", 1.5), ("batch_size", "8"), ("learning_rate", -1), ("engine", "x")])
+def test_bad_assignment_is_named_and_changes_nothing(name, value):
+    model = small()
+    before = getattr(model, name)
+    with pytest.raises(ValueError, match=name):
+        setattr(model, name, value)
+    assert getattr(model, name) == before
+
+
+def test_annotations_that_only_a_type_checker_can_read_are_left_alone(tmp_path):
+    class Buffer(ReplayBuffer):
+        def __init__(self, *arguments: Unknown, note: Unknown | None = None, **options):
+            super().__init__(*arguments, **options)
+
+    class Policy(MlpPolicy):
+        def __init__(self, *arguments: Unknown, **options: Unknown):
+            super().__init__(*arguments, **options)
+
+    class Model(TD3X):
+        def __init__(self, policy: Unknown, env: Unknown, **options):
+            super().__init__(policy, env, **options)
+
+    model = small(policy=Policy, algo=Model, replay_buffer_class=Buffer, replay_buffer_kwargs={"note": 1}).learn(12)
+    model.save_checkpoint(tmp_path / "run")
+    assert same_weights(Model.load_checkpoint(tmp_path / "run"), model)
 
 
 def test_arguments_have_sb3s_order_and_defaults():

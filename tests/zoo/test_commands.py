@@ -179,6 +179,21 @@ def test_start_up_imports_nothing_and_the_switch_turns_registration_off(install)
     assert (before, after) == ("False", "td3x")
 
 
+def test_start_file_names_the_hook_which_is_added_once(install):
+    """Python 3.15 calls the entry point in the .start file, in place of the .pth file of the same stem."""
+    (start,) = install.packages.glob("*td3x*.start")
+    assert start.with_suffix(".pth").exists()
+    code = f"""
+import pkgutil, sys
+sys.path.append({str(install.packages)!r})
+before = len(sys.meta_path)
+for _ in range(2):
+    pkgutil.resolve_name({start.read_text().strip()!r})()
+print(len(sys.meta_path) - before, *sys.meta_path[0].steps)
+"""
+    assert install.run("-S", "-c", code).stdout.split() == ["1", "rl_zoo3", "rl_zoo3.exp_manager"]
+
+
 def test_failed_registration_says_so_once_and_spares_other_algorithms(install, tmp_path):
     (tmp_path / "sb3_td3x.py").write_text("raise RuntimeError('broken')")  # It shadows the package.
     result = install.run("-m", "rl_zoo3.train", "--algo", "td3", "--env", "Pendulum-v1", "-n", 5, cwd=tmp_path)
