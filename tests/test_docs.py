@@ -19,6 +19,7 @@ from distributed import LocalCluster
 from markdown_it import MarkdownIt
 from minari.data_collector import EpisodeBuffer
 
+from docs import tables
 from sb3_td3x import TD3X, __version__
 from sb3_td3x.offline.transitions import Log
 from tests.support import ROOT, python
@@ -123,6 +124,12 @@ def test_whole_way_from_logs_to_an_onnx_file_that_runs_without_torch(tmp_path):
     assert returns["Hand-written"] < returns["Offline"] < returns["Online"]
     assert returns["Online"] > -200
     assert returns["Exported"] == pytest.approx(returns["Online"], abs=2)
+
+
+def test_tables_in_the_pages_are_current():
+    stale = [page.name for page in tables.PAGES if (text := page.read_text()) != tables.refreshed(text)]
+    assert not stale, "Run make tables"
+    assert "| Hopper-v4 |" in tables.refreshed("<!-- results/paper_table.md -->\n<!-- end -->").replace("  ", "")
 
 
 def test_citation_and_changelog_have_this_version():
