@@ -6,7 +6,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 SB3_VERSION := $(shell sed -n 's/^stable-baselines3==//p' constraints.txt)
 SB3_SOURCE := .conformance/stable_baselines3-$(SB3_VERSION)
 
-.PHONY: demo test lint docs conformance wheel-check bench
+.PHONY: demo test lint docs tables conformance wheel-check bench
 
 demo: .venv/.installed
 	$(BIN)/python -m sb3_td3x demo
@@ -18,9 +18,13 @@ lint: .venv/.installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 
 docs: .venv/.installed-dev
 	$(BIN)/sphinx-build --quiet --fail-on-warning --fresh-env docs build/docs
+
+tables:
+	$(PYTHON) docs/tables.py
 
 conformance: .venv/.installed-dev $(SB3_SOURCE)
 	cd $(SB3_SOURCE) && OMP_NUM_THREADS=1 PYTHONPATH="$(CURDIR)/tests/conformance" "$(CURDIR)/$(BIN)/python" \
@@ -34,8 +38,12 @@ wheel-check: .venv/.installed-dev
 	cd build/wheel && venv/bin/python ../../tests/installed.py
 	rm -rf build/wheel
 
-bench: .venv/.installed-bench
-	$(BIN)/python -m sb3_td3x bench
+# The commit of the last release.
+BASELINE ?= 9257462
+
+bench: .venv/.installed-bench .venv/.installed-rltools
+	$(BIN)/python -m sb3_td3x bench --baseline "$(BASELINE)" $(if $(ONLY),--only $(ONLY))
+	$(MAKE) tables
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
@@ -63,3 +71,16 @@ $(SB3_SOURCE): | $(BIN)/python
 	$(BIN)/python -m pip download --quiet --no-deps --no-binary stable-baselines3 --dest .conformance \
 		stable-baselines3==$(SB3_VERSION)
 	tar -xzf $@.tar.gz -C .conformance $(notdir $@)/tests $(notdir $@)/pyproject.toml
+
+# Other platforms, emulated on x86-64 Linux. CI does not run these. CONTRIBUTING.md says what they need.
+PLATFORMS_DIR ?= build/platforms
+WINDOWS_TESTS ?= tests/persistence tests/callbacks/test_resume.py tests/engines/test_kernels.py
+ARM_TESTS ?= tests/engines/test_kernels.py
+
+.PHONY: test-windows test-arm
+
+test-windows:
+	platforms/windows.sh "$(PLATFORMS_DIR)/windows" -m pytest --quiet $(WINDOWS_TESTS)
+
+test-arm:
+	platforms/arm.sh "$(PLATFORMS_DIR)/arm" -m pytest --quiet $(ARM_TESTS)
