@@ -32,10 +32,11 @@ def main(arguments: Sequence[str] | None = None) -> None:
     command.add_argument("--seed", type=int, default=0)
     command.set_defaults(run=demo.run)
 
-    command = commands.add_parser("bench", help="time TD3X against SB3 and SBX, in about 50 minutes")
-    command.add_argument("--only", nargs="+", choices=bench.SECTIONS, help="print these sections, and write nothing")
-    command.add_argument("--page", type=Path, default=Path("docs/performance.md"), help="to update (%(default)s)")
-    command.add_argument("--resume", action="store_true", help="keep the sections that an interrupted run finished")
+    command = commands.add_parser("bench", help="time TD3X against SB3, SBX and RLtools, in about 15 minutes")
+    command.add_argument("--only", nargs="*", choices=bench.ON_CPU, help="these sections; with none, only write tables")
+    command.add_argument("--baseline", metavar="REF", help="a git ref or a checkout of this package, to time as well")
+    command.add_argument("--device", default="cpu", help="with cuda, time TD3X against SB3 on the GPU (%(default)s)")
+    command.add_argument("--output", type=Path, default=Path("docs/results/bench"), help="a folder (%(default)s)")
     command.add_argument("--rounds", type=int, default=5, help="timings of each library in a row (%(default)s)")
     command.set_defaults(run=bench.run)
 

@@ -1,6 +1,7 @@
 """The training runs that the benchmark times."""
 
 import random
+from itertools import pairwise
 from typing import NamedTuple
 
 PENDULUM, CHEETAH, HUMANOID = "Pendulum-v1", "HalfCheetah-v5", "Humanoid-v5"
@@ -12,23 +13,22 @@ class Case(NamedTuple):
     batch: int = 256
     variant: str = ""  # See ``setups.arguments``.
 
-    def __str__(self) -> str:
-        text = f"{self.task.split('-')[0]}, {'x'.join(map(str, self.layers))}, batch {self.batch}"
-        if self.variant == "strong":
-            return f"{self.task.split('-')[0]}, the strong preset against SB3's defaults"
-        return f"{text}, {self.variant}" if self.variant else text
+    @property
+    def name(self) -> str:
+        shape = f"{'x'.join(map(str, self.layers))}, batch {self.batch}" if self.variant != "strong" else ""
+        return ", ".join(filter(None, (self.task.split("-")[0], shape, self.variant)))
 
     def steps_per_round(self) -> int:
-        """An even number, the same for every library, that takes SB3 about a second."""
+        """An even number, the same for every library, that takes SB3 about half a second."""
         if self.variant.endswith("envs"):
-            return 128
-        work = self.batch * sum(a * b for a, b in zip(self.layers, self.layers[1:], strict=False))
-        return 16 if self.variant == "CnnPolicy" else 2 * min(max(1_200_000_000 // work, 1), 150)
+            return 64
+        work = self.batch * sum(a * b for a, b in pairwise(self.layers))
+        return 10 if self.variant == "CnnPolicy" else 2 * min(max(750_000_000 // work, 1), 80)
 
 
 DEFAULT = Case(CHEETAH)
 TINY = Case(PENDULUM, (64, 64), 100)
-EARLY = (
+MLPS = (
     Case(PENDULUM, (64, 64), 64),
     Case(PENDULUM, (256, 256)),
     Case(PENDULUM, batch=128),
@@ -39,15 +39,25 @@ EARLY = (
     Case(HUMANOID, (256, 256)),
     Case(HUMANOID, batch=64),
 )
-LATE = (Case(PENDULUM, (256, 256)), Case(CHEETAH, (64, 64)), DEFAULT, Case(HUMANOID, batch=64))
-DENSE = (Case(CHEETAH, (1024, 512), 4096), Case(CHEETAH, variant="Tanh"))
+STRONG = tuple(Case(task, variant="strong") for task in (PENDULUM, CHEETAH, HUMANOID))
+REPLAYED, CALL_BY_CALL = (Case(CHEETAH, variant=f"Smooth, {way}") for way in ("replayed", "call by call"))
+RULES = (REPLAYED, CALL_BY_CALL, *(TINY._replace(variant=case.variant) for case in (REPLAYED, CALL_BY_CALL)))
+EXTRACTOR, CNN = Case(CHEETAH, variant="custom extractor"), Case("Images", (256, 256), 64, "CnnPolicy")
+NETWORKS = (EXTRACTOR, CNN, Case(CHEETAH, variant="Tanh"), Case(CHEETAH, (1024, 512), 2048))
 USES = (
     *(Case(CHEETAH, variant=name) for name in ("8 envs", "64 envs", "VecNormalize", "n_steps=3", "Dict")),
     Case("BitFlipping", variant="HER"),
+    *(Case(CHEETAH, variant=name) for name in ("normalize_observations", "lap", "pal")),
 )
-OPTIONS = tuple(Case(CHEETAH, variant=name) for name in ("normalize_observations", "lap", "pal"))
-STRONG = tuple(Case(task, variant="strong") for task in (PENDULUM, CHEETAH, HUMANOID))
-AUTOGRAD = (Case("Images", (256, 256), 64, "CnnPolicy"), Case(CHEETAH, variant="custom extractor"))
+SIZES = {"small": Case(PENDULUM, (32, 32), 32), "large": Case(HUMANOID, (512, 512))}
+GPU_DEFAULT = Case("Synthetic17")
+GPU = (
+    GPU_DEFAULT,
+    TINY,
+    Case("Synthetic348", (1024, 512), 4096),
+    *(GPU_DEFAULT._replace(variant=name) for name in ("64 envs", "strong", REPLAYED.variant, EXTRACTOR.variant)),
+    CNN,
+)
 
 
 def random_cases(count: int) -> list[Case]:

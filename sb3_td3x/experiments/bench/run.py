@@ -1,60 +1,49 @@
 """Runs the benchmark's sections, and keeps each one's results as soon as it ends."""
 
 import importlib.util
-import json
+import time
 from pathlib import Path
-from typing import Any
 
 import psutil
 
-from sb3_td3x.experiments.bench import report, sections
 from sb3_td3x.experiments.bench.arena import Arena
+from sb3_td3x.experiments.bench.results import Section, describe_machine
+from sb3_td3x.experiments.bench.sections import SECTIONS
 from sb3_td3x.extras import MissingExtraError
-from sb3_td3x.persistence.files import replacing
 
-WITH_SBX = ("early", "late", "tiny", "dense", "predict")
-SECTIONS = (
-    "default",
-    *WITH_SBX,
-    "uses",
-    "options",
-    "strong",
-    "autograd",
-    "replay",
-    "offline",
-    "busy",
-    "processes",
-    "peak",
-)
-NEEDS = {"mujoco": SECTIONS, "sbx": WITH_SBX, "onnxruntime": ("offline",)}
+ON_CPU = [name for name in SECTIONS if name != "gpu"]
+NEEDS = {"mujoco": ON_CPU, "sbx": ["mlps", "tiny"], "onnxruntime": ["interfaces"]}
 
 
 def _check_machine(names: list[str]) -> None:
-    for module, users in NEEDS.items():
-        if (
-            set(names) & set(users) and importlib.util.find_spec(module) is None
-        ):  # Not imported, which would start JAX's threads here.
+    for module, users in NEEDS.items():  # They are not imported, which would start JAX's threads here.
+        if set(names) & set(users) and importlib.util.find_spec(module) is None:
             raise MissingExtraError(module, "bench")
-    if not hasattr(psutil.Process, "cpu_affinity") or len(psutil.Process().cpu_affinity()) < 2:
+    if names and (not hasattr(psutil.Process, "cpu_affinity") or len(psutil.Process().cpu_affinity()) < 2):
         raise SystemExit("The benchmark needs two cores, and a system that can tie a process to them.")
 
 
-def run(only: list[str] | None, page: Path, resume: bool, rounds: int) -> None:
-    names, store = only or list(SECTIONS), page.parent / "results" / "bench.json"
+def _publish(folder: Path) -> None:
+    """The import is late, so that a machine without the libraries for tables and charts still keeps its results."""
+    from sb3_td3x.experiments.bench.report import publish
+
+    publish(folder)
+
+
+def run(only: list[str] | None, device: str, baseline: str | None, output: Path, rounds: int) -> None:
+    """:param only: the sections to measure. With an empty list, the tables are written from the stored results."""
+    if device != "cpu" and only is not None:
+        raise SystemExit(f"--device {device} has one section of its own, so leave out --only.")
+    names = ["gpu"] if device != "cpu" else ON_CPU if only is None else only
     _check_machine(names)
-    results: dict[str, Any] = (
-        json.loads(store.read_text()) if resume and store.exists() else {"machine": report.machine(), "sections": {}}
-    )
-    for name in names:
-        if name not in results["sections"]:
-            section = getattr(sections, name)
-            with Arena(rounds) as arena:
-                results["sections"][name] = {"title": section.__doc__, "rows": list(section(arena))}
-            results["sections"] = {key: results["sections"][key] for key in SECTIONS if key in results["sections"]}
-            if not only:
-                with replacing(store, ".json") as file:
-                    file.write(json.dumps(results).encode())
-        print(report.table(results["sections"][name]), flush=True)
-    if not only:
-        report.publish(results, page)
-        print(f"Wrote {page}")
+    if not names:
+        _publish(output)
+    with Arena(rounds, device, baseline) as arena:
+        for name in names:
+            section, start = Section(describe_machine(device), arena.baseline and arena.baseline.name, []), time.time()
+            for row in SECTIONS[name](arena):
+                section.rows.append(row)
+                print("; ".join(f"{key}: {value}" for key, value in section.cells(row).items()), flush=True)
+            section.write(output / f"{name}.json")
+            _publish(output)
+            print(f"Wrote {output / name}.md, after {time.time() - start:.0f} s\n", flush=True)

@@ -1,213 +1,194 @@
-"""The benchmark's sections. Each yields rows of measurements."""
+"""The benchmark's sections. Each yields rows of measurements. docs/performance.md gives the method."""
 
 import importlib.util
-import subprocess
-import sys
-from collections.abc import Iterable, Iterator, Sequence
-from pathlib import Path
+import json
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
 from statistics import median
 from typing import Any
 
 from sb3_td3x.experiments.bench import cases
-from sb3_td3x.experiments.bench.arena import Arena, Contestant, ask_all
+from sb3_td3x.experiments.bench.arena import Arena, Process, ask_all
 from sb3_td3x.experiments.bench.cases import Case
-from sb3_td3x.experiments.bench.worker import ALGORITHMS, seconds
+from sb3_td3x.experiments.bench.results import EARLIER, Row
+from sb3_td3x.experiments.bench.workers.setups import ALGORITHMS
 
-Row = dict[str, Any]  # "name", "unit", "samples" by library, and perhaps "target" and "shares".
 PAIR, TRIO = ("TD3X", "SB3"), ("TD3X", "SB3", "SBX")
-LATE_STEPS = 50_000
+OURS = ("TD3X", EARLIER)
+LATE_STEPS = 20_000
+ZOO_STEPS = {"small": 6000, "large": 2000}
+FIRST_STEPS = "The first steps of a run"
 
 
-def _field(arena: Arena, libraries: Sequence[str], cores: Sequence[int]) -> list[Contestant]:
-    """TD3X on each number of cores, and the peers on fewer as well, since they may be faster there."""
-    counts = {library: cores if library == "TD3X" else range(1, max(cores) + 1) for library in libraries}
-    return [arena.contestant(library, count) for library in libraries for count in counts[library]]
+def _field(arena: Arena, case: Case, libraries: Sequence[str], cores: Sequence[int] = (2,)) -> list[Process]:
+    """Contestants with the case's model: ours on each number of cores, and peers also on fewer, which may be faster."""
+    counts = {library: cores if library in OURS else range(1, max(cores) + 1) for library in libraries}
+    field = [arena.contestant(library, count) for library in libraries for count in counts[library]]
+    ask_all(field, "build", *case, arena.device)
+    return field
 
 
-def _best(samples: dict[Contestant, list[float]], cores: int) -> dict[str, list[float]]:
-    """By library: TD3X as it runs by default on that many cores, and each peer at its fastest."""
+def _pair(arena: Arena, case: Case, cores: int = 2) -> list[Process]:
+    """TD3X and SB3, each with all the cores."""
+    field = [arena.contestant(library, cores) for library in PAIR]
+    ask_all(field, "build", *case, arena.device)
+    return field
+
+
+def _best(samples: dict[Process, list[float]], cores: int = 2) -> dict[str, list[float]]:
+    """By library: ours as it runs by default on that many cores, and each peer at its fastest."""
     best: dict[str, list[float]] = {}
     for one, values in samples.items():
-        if one.cores == cores or (one.cores < cores and one.library != "TD3X"):
+        if one.cores == cores or (one.cores < cores and one.library not in OURS):
             best[one.library] = min(best.get(one.library, values), values, key=median)
     return best
 
 
-def _learn(
-    arena: Arena, case: Case, libraries: Sequence[str], cores: Sequence[int], target: str = "", late: bool = False
-) -> Iterator[Row]:
-    field, steps = _field(arena, libraries, cores), case.steps_per_round()
-    ask_all(field, "build", *case)
-    if late:
-        leader, path = arena.contestant("TD3X", max(cores)), str(Path(arena.folder, "late.zip"))
-        leader.ask("learn", LATE_STEPS)
-        leader.ask("save", path)
-        ask_all([one for one in field if one.library in PAIR], "load", path)
-    samples = arena.race(field, "learn", steps)
+def _learn(arena: Arena, case: Case, libraries: Sequence[str] = PAIR, cores: Sequence[int] = (2,)) -> Iterator[Row]:
+    field = _field(arena, case, libraries, cores)
+    samples = arena.race(field, "learn", case.steps_per_round())
     for count in cores:
-        shares = arena.contestant("TD3X", count).ask("profile", "shares", steps)
-        name = f"{case}, {count} core{'s' * (count > 1)}"
-        yield {"name": name, "unit": "ms", "samples": _best(samples, count), "target": target, "shares": shares}
-
-
-def _learn_each(arena: Arena, chosen: Iterable[Case], *how: Any, **options: Any) -> Iterator[Row]:
-    for case in chosen:
-        yield from _learn(arena, case, *how, **options)
-
-
-def _limit(arena: Arena, stage: str) -> Row:
-    return {"name": stage, "limit": arena.contestant("TD3X", 2).ask("profile", "arithmetic", 50)}
-
-
-def peak(_: Arena) -> Iterator[Row]:
-    """The peak rate of one core"""
-    from sb3_td3x.experiments.bench.profile import peak_flops
-
-    yield {"name": "Multiply-adds in registers", "unit": "GFLOP/s", "samples": {"TD3X": [peak_flops()]}}
+        name = case.name if cores == (2,) else f"{case.name}, {count} core{'s' * (count > 1)}"
+        yield Row(name, "ms", _best(samples, count), field[0].ask("engine"))
 
 
 def default(arena: Arena) -> Iterator[Row]:
-    """Default settings: the whole of a 10,000-step run"""
-    field = [arena.contestant(library, 2) for library in PAIR]
-    ask_all(field, "build", *cases.DEFAULT)
+    ours, theirs = field = _pair(arena, cases.DEFAULT)
     ask_all(field, "learn", 2)
-    samples = arena.interleave(field, lambda one: one.ask("learn", 1000), rounds=9)
-    yield {"name": f"{cases.DEFAULT}, 2 cores", "unit": "ms", "samples": _best(samples, 2), "target": "4x SB3"}
+    yield Row(FIRST_STEPS, "ms", _best(arena.interleave(field, lambda one: one.ask("learn", 600))), ours.ask("engine"))
+    ours.ask("learn", LATE_STEPS)
+    ours.ask("give_networks", str(arena.folder / "networks.pt"))
+    theirs.ask("take_networks", str(arena.folder / "networks.pt"))
+    yield Row(f"After {LATE_STEPS:,} more steps", "ms", _best(arena.race(field, "learn", 100)), ours.ask("engine"))
 
 
-def early(arena: Arena) -> Iterator[Row]:
-    """MLPs, in the first updates"""
-    for case in (*cases.EARLY, *cases.random_cases(3)):
-        yield from _learn(arena, case, TRIO, (1, 2), "2x SBX")
-        if case == cases.DEFAULT:
-            yield _limit(arena, "In the first updates")
-
-
-def late(arena: Arena) -> Iterator[Row]:
-    """MLPs, after 50,000 steps"""
-    for case in cases.LATE:
-        yield from _learn(arena, case, TRIO, (1, 2), "2x SBX", late=True)
-        if case == cases.DEFAULT:
-            yield _limit(arena, "After 50,000 steps")
+def mlps(arena: Arena) -> Iterator[Row]:
+    for case in (*cases.MLPS, *cases.random_cases(2)):
+        yield from _learn(arena, case, TRIO, (1, 2))
 
 
 def tiny(arena: Arena) -> Iterator[Row]:
-    """Tiny networks"""
-    libraries = (*TRIO, "RLtools") if importlib.util.find_spec("rltools") else TRIO
-    yield from _learn(arena, cases.TINY, libraries, (1,), "8x SB3")
-
-
-def dense(arena: Arena) -> Iterator[Row]:
-    """Wide or dense networks"""
-    yield from _learn_each(arena, cases.DENSE, TRIO, (2,), "1.3x SB3, 1.3x SBX")
-
-
-def uses(arena: Arena) -> Iterator[Row]:
-    """Other shapes of use"""
-    for case in cases.USES:
-        yield from _learn(arena, case, PAIR, (2,), "2x SB3" if case.variant == "HER" else "3x SB3")
-
-
-def options(arena: Arena) -> Iterator[Row]:
-    """Options, against SB3 with `VecNormalize` or with uniform replay"""
-    yield from _learn_each(arena, cases.OPTIONS, PAIR, (2,), "3x SB3")
+    field = _field(arena, cases.TINY, (*TRIO, "RLtools") if importlib.util.find_spec("rltools") else TRIO, (1,))
+    yield Row(cases.TINY.name, "ms", _best(arena.race(field, "learn", 400), 1), field[0].ask("engine"))
 
 
 def strong(arena: Arena) -> Iterator[Row]:
-    """The strong preset, against SB3's defaults"""
-    yield from _learn_each(arena, cases.STRONG, PAIR, (2,), "2x SB3")
+    for case in cases.STRONG:
+        yield from _learn(arena, case, arena.with_earlier(*PAIR))
 
 
-def autograd(arena: Arena) -> Iterator[Row]:
-    """The autograd engine"""
-    yield from _learn_each(arena, cases.AUTOGRAD, PAIR, (2,), "1.2x SB3")
+def rules(arena: Arena) -> Iterator[Row]:
+    for case in cases.RULES:
+        yield from _learn(arena, case)
 
 
-def predict(arena: Arena) -> Iterator[Row]:
-    """`predict()` on HalfCheetah, 400x300, after 500 updates"""
-    field = _field(arena, TRIO, (2,))
-    ask_all(field, "build", *cases.DEFAULT)
-    ask_all(field, "learn", 500)
-    for rows, target in ((1, "4x SB3"), (1000, "2x SB3")):
-        samples = _best(arena.race(field, "predict", rows), 2)
-        yield {"name": f"{rows:,} observation{'s' * (rows > 1)}", "unit": "us", "samples": samples, "target": target}
+def networks(arena: Arena) -> Iterator[Row]:
+    for case in cases.NETWORKS:
+        yield from _learn(arena, case)
+
+
+def uses(arena: Arena) -> Iterator[Row]:
+    for case in cases.USES:
+        yield from _learn(arena, case)
+
+
+def interfaces(arena: Arena) -> Iterator[Row]:
+    for size, case in cases.SIZES.items():
+        field, steps, folder = _field(arena, case, PAIR), case.steps_per_round(), str(arena.folder)
+        ask_all(field, "export", str(arena.folder / "policy.onnx"))
+        calls: list[tuple[str, str, list[Any]]] = [
+            ("`learn`, one step", "ms", ["learn", steps]),
+            ("`train`, one update", "ms", ["train", steps]),
+            ("`learn_offline`, one update", "ms", ["learn_offline", steps]),
+            ("`predict`, one observation", "us", ["predict", 1]),
+            ("`predict`, 1,000 observations", "us", ["predict", 1000]),
+            ("An ONNX file, one observation", "us", ["run_exported"]),
+        ]
+        for name, unit, call in calls:
+            yield Row(f"{name}, {size}", unit, _best(arena.race(field, *call)))
+        for method in ("save", "load"):
+            pair = [one for one in field if one.cores == 2]  # Each library has one file.
+            yield Row(f"`{method}`, {size}", "ms", _best(arena.race(pair, method, folder)))
+
+
+def _zoo_run(arena: Arena, case: Case, steps: int) -> Callable[[str], float]:
+    settings = {"policy": "MlpPolicy", "n_timesteps": steps, "learning_starts": 100, "batch_size": case.batch}
+    settings |= {"noise_type": "normal", "noise_std": 0.1, "policy_kwargs": {"net_arch": case.layers}}
+    (arena.folder / "zoo.yml").write_text(json.dumps({case.task: settings}))
+    options = ("--env", case.task, "--seed", "0", "--device", "cpu", "--conf-file", "zoo.yml")
+    return lambda library: arena.time_command(
+        library, "-m", "rl_zoo3.train", "--algo", ALGORITHMS[library][1].lower(), *options
+    )
+
+
+def zoo(arena: Arena) -> Iterator[Row]:
+    _start_up(arena, "TD3X")
+    for size, case in cases.SIZES.items():
+        samples = arena.interleave(PAIR, _zoo_run(arena, case, ZOO_STEPS[size]), most=1)
+        yield Row(f"`rl_zoo3.train`, {ZOO_STEPS[size]:,} steps, {size}", "s", samples)
 
 
 def replay(arena: Arena) -> Iterator[Row]:
-    """Replay of 1,000,000 HalfCheetah steps"""
-    field, smaller = [arena.contestant(library, 1) for library in PAIR], arena.contestant("TD3X", 1, copy=1)
-    ask_all([*field, smaller], "build", *Case(cases.CHEETAH, (64, 64)))
-    smaller.ask("fill", 100_000)
-    memory = {one.library: [size] for one, size in zip(field, ask_all(field, "fill", 1_000_000), strict=True)}
-    yield {"name": "Memory", "unit": "MB", "samples": memory, "target": "1x SB3"}
-    for name, unit, call in (
-        ("`add`", "us", ["add"]),
-        ("`sample(256)`", "us", ["sample"]),
-        ("`save_replay_buffer`", "ms", ["save_buffer", arena.folder]),
-        ("`load_replay_buffer`", "ms", ["load_buffer", arena.folder]),
-    ):
-        yield {"name": name, "unit": unit, "samples": _best(arena.race(field, *call), 1), "target": "1x SB3"}
-    large, small = arena.race([field[0], smaller], "learn", 500).values()
-    ratios = {"TD3X": [a / b for a, b in zip(large, small, strict=True)]}
-    yield {"name": "A 64x64 step, over that at 100,000 rows", "unit": "x", "samples": ratios, "target": "at most 1.15"}
+    field, folder = _pair(arena, cases.DEFAULT, cores=1), str(arena.folder)
+    yield Row("Memory", "MB", {one.library: [one.ask("fill", 1_000_000)] for one in field})
+    yield Row("`add`", "us", _best(arena.race(field, "add"), 1))
+    yield Row("`sample(256)`", "us", _best(arena.race(field, "sample"), 1))
+    for method in ("save_replay_buffer", "load_replay_buffer"):
+        yield Row(f"`{method}`", "ms", _best(arena.race(field, method, folder), 1))
+    yield Row("`add_transitions`, 100,000 rows", "ms", _best(arena.race(field, "add_log", 100_000), 1))
 
 
-def offline(arena: Arena) -> Iterator[Row]:
-    """Logged data and exported policies, on HalfCheetah at 400x300"""
-    field = _field(arena, PAIR, (2,))
-    ask_all(field, "build", *cases.DEFAULT)
-    for rows in (1000, 1_000_000):
-        samples = arena.interleave(field, lambda one, rows=rows: one.ask("add_log", rows))  # type: ignore[misc]
-        name = f"`add_transitions`, {rows:,} rows, against a loop of `add`"
-        yield {"name": name, "unit": "ms", "samples": _best(samples, 2)}
-    samples = arena.race(field, "learn_offline", 200)
-    yield {"name": "`learn_offline`, one update, against `train`", "unit": "ms", "samples": _best(samples, 2)}
-    for suffix in (".onnx", ".pt2"):
-        ask_all(field, "export", str(Path(arena.folder, f"policy{suffix}")))
-        for rows in (1, 1000):
-            name = f"A `{suffix}` file, batch {rows:,}, against `predict`"
-            yield {"name": name, "unit": "us", "samples": _best(arena.race(field, "run_exported", rows), 2)}
+def _start_up(arena: Arena, library: str, **env: str) -> float:
+    module, name = ALGORITHMS["TD3X" if library in OURS else library]
+    code = f"from {module} import {name}; {name}('MlpPolicy', 'Pendulum-v1', device='cpu').learn(102)"
+    return arena.time_command(library, "-c", code, **env)
 
 
-def busy(arena: Arena) -> Iterator[Row]:
-    """Two default runs on two cores"""
-    pairs = {library: [arena.contestant(library, 2, copy) for copy in range(2)] for library in PAIR}
-    for pair in pairs.values():
-        ask_all(pair, "build", *cases.DEFAULT)
-        pair[0].ask("learn", 50), pair[1].ask("learn", 50)
-
-    def ratio(library: str) -> float:
-        in_turn = sum(one.ask("learn", 100) for one in pairs[library])
-        return max(ask_all(pairs[library], "learn", 100)) / in_turn
-
-    samples = arena.interleave(PAIR, ratio)
-    yield {"name": "Side by side, over one after the other", "unit": "x", "samples": samples, "target": "at most 1.3"}
-
-
-def _process_seconds(arena: Arena, *arguments: str) -> float:
-    command = [sys.executable, *arguments]
-    return seconds(lambda: subprocess.run(command, cwd=arena.folder, check=True, capture_output=True))
+def _memory(arena: Arena, library: str) -> float:
+    with arena.newcomer(library, 2) as worker:
+        worker.ask("build", *cases.DEFAULT, "cpu")
+        worker.ask("learn", 200)
+        return worker.ask("memory")
 
 
 def processes(arena: Arena) -> Iterator[Row]:
-    """Whole processes on Pendulum"""
+    def with_nothing_cached(library: str) -> float:
+        return _start_up(arena, library, NUMBA_CACHE_DIR=tempfile.mkdtemp(dir=arena.folder))
 
-    def start_up(library: str) -> float:
-        code = "from {} import {} as TD3; TD3('MlpPolicy', 'Pendulum-v1').learn(101)".format(*ALGORITHMS[library])
-        return _process_seconds(arena, "-c", code)
+    libraries = arena.with_earlier(*PAIR)
+    for library in arena.with_earlier("TD3X"):  # This fills the cache of its kernels.
+        _start_up(arena, library)
+    yield Row("Import to first update", "s", arena.interleave(libraries, lambda one: _start_up(arena, one), most=3))
+    samples = arena.interleave(arena.with_earlier("TD3X"), with_nothing_cached, most=1)
+    yield Row("The same, compiling the kernels", "s", samples)
+    samples = arena.interleave(libraries, lambda one: _memory(arena, one), most=1)
+    yield Row("Memory, after 200 updates at the defaults", "MB", samples)
 
-    start_up("TD3X")
-    yield {
-        "name": "Import to first update",
-        "unit": "s",
-        "samples": arena.interleave(PAIR, start_up),
-        "target": "SB3 + 2",
-    }
 
-    def train(library: str) -> float:
-        settings = Path(importlib.import_module("rl_zoo3").__path__[0], "hyperparams", "td3.yml")
-        options = ("--algo", ALGORITHMS[library][1].lower(), "--env", cases.PENDULUM, "--seed", "0", "-conf", settings)
-        return _process_seconds(arena, "-m", "rl_zoo3.train", *map(str, options))
+def busy(arena: Arena) -> Iterator[Row]:
+    def ratio(library: str) -> float:
+        in_turn = sum(one.ask("learn", 30) for one in pairs[library])
+        return max(ask_all(pairs[library], "learn", 30)) / in_turn
 
-    samples = arena.interleave(PAIR, train, rounds=min(arena.rounds, 2))
-    yield {"name": "`rl_zoo3.train` with its `td3.yml`", "unit": "s", "samples": samples, "target": "3x SB3"}
+    with ExitStack() as stack:
+        pairs = {name: [arena.contestant(name, 2), stack.enter_context(arena.newcomer(name, 2))] for name in PAIR}
+        for pair in pairs.values():
+            ask_all(pair, "build", *cases.DEFAULT, "cpu")
+            ask_all(pair, "learn", 2)
+        yield Row("Side by side, over one after the other", "x", arena.interleave(PAIR, ratio, most=3))
+
+
+def gpu(arena: Arena) -> Iterator[Row]:
+    for case in cases.GPU:
+        field = _pair(arena, case)
+        for name, method in (("`learn`", "learn"), ("`train`", "train")):
+            yield Row(f"{name}: {case.name}", "ms", _best(arena.race(field, method, 128)), field[0].ask("engine"))
+    field = _pair(arena, cases.GPU_DEFAULT)
+    yield Row(f"`predict`: {cases.GPU_DEFAULT.task}, one observation", "us", _best(arena.race(field, "predict", 1)))
+
+
+SECTIONS = {
+    section.__name__: section
+    for section in (default, mlps, tiny, strong, rules, networks, uses, interfaces, zoo, replay, processes, busy, gpu)
+}
