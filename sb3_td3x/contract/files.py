@@ -124,11 +124,19 @@ class FileContract(HookContract):
     def set_parameters(
         self, load_path_or_dict: Any, exact_match: bool = True, device: torch.device | str = "auto"
     ) -> None:
-        """Take the networks and optimisers from a dict of ``get_parameters``, or from a saved model."""
-        if not isinstance(load_path_or_dict, dict):
-            with reading.opened(load_path_or_dict, ".zip") as file:
-                load_path_or_dict = file.field("parameters")
-        super().set_parameters(load_path_or_dict, exact_match, device)
+        """Take the networks and optimisers from a dict of ``get_parameters``, or from a saved model.
+
+        A saved model also brings the wrappers' statistics that those networks were trained on, as in ``load``.
+        """
+        if isinstance(load_path_or_dict, dict):
+            super().set_parameters(load_path_or_dict, exact_match, device)
+            return
+        with reading.opened(load_path_or_dict, ".zip") as file:
+            parameters = file.field("parameters")
+            record = file.field("preprocessing") if "preprocessing" in file.contents.fields else None
+        super().set_parameters(parameters, exact_match, device)
+        if record is not None:
+            self._state.statistics.load_state_dict({"preprocessing": record}, overwrite=False)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         twin = memo[id(self)] = object.__new__(type(self))

@@ -42,6 +42,13 @@ def test_blank_wrapper_receives_them_and_cannot_change_the_record(tmp_path, trai
     np.testing.assert_array_equal(recorded_mean(TD3X.load(tmp_path / "again")), mean)
 
 
+def test_they_come_with_the_weights_of_a_file(tmp_path, trained):
+    model = small(normalized(1))
+    model.set_parameters(tmp_path / "model")
+    for mean in (recorded_mean(model), model.env.obs_rms.mean):
+        np.testing.assert_array_equal(mean, trained.env.obs_rms.mean)
+
+
 def test_wrapper_with_its_own_keeps_them_and_takes_over_once_the_policy_trains(tmp_path, trained):
     env = normalized(1)
     env.reset()
