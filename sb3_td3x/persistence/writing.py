@@ -41,6 +41,8 @@ def _learnt_values(policy: torch.nn.Module, parameters: dict[str, Any]) -> Itera
 
 def has_diverged(policy: torch.nn.Module, parameters: dict[str, Any]) -> bool:
     """:param parameters: state dicts, among which are the optimisers'"""
+    if any(statistic.isnan().any() for statistic in policy.buffers()):  # A mask may rightly be infinite.
+        return True
     return not all(values.isfinite().all() for values in _learnt_values(policy, parameters))
 
 

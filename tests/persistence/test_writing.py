@@ -10,6 +10,7 @@ from tests.support import same_weights, small
 DAMAGE = {
     "weight": lambda model: model.actor.mu[0].bias.data.fill_(np.nan),
     "huge target": lambda model: model.critic_target.qf1[0].weight.data.fill_(1e30),
+    "normaliser": lambda model: model.policy.normalizer.mean.fill_(np.nan),
     "moment": lambda model: next(iter(model.critic.optimizer.state.values()))["exp_avg_sq"].fill_(np.inf),
 }
 
@@ -17,7 +18,7 @@ DAMAGE = {
 @pytest.mark.parametrize("damage", DAMAGE)
 @pytest.mark.parametrize("method", ["save", "save_checkpoint"])
 def test_diverged_model_replaces_no_file_but_can_be_kept_for_study(tmp_path, method, damage):
-    model = small().learn(14)
+    model = small(policy_kwargs={"normalize_observations": True}).learn(14)
     getattr(model, method)(good := tmp_path / "good.zip")
     before = good.read_bytes()
     DAMAGE[damage](model)
