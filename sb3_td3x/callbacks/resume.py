@@ -10,6 +10,7 @@ from typing import Any, override
 
 from stable_baselines3.common.callbacks import BaseCallback
 
+from sb3_td3x.persistence.files import require_writable, to_write
 from sb3_td3x.persistence.writing import DivergedError
 from sb3_td3x.settings import Count, checked
 from sb3_td3x.td3x import TD3X
@@ -37,6 +38,7 @@ class ResumeCallback(BaseCallback):
 
     @override
     def _on_training_start(self) -> None:
+        require_writable(to_write(self.path, ".zip", exactly=True))  # The first save may be hours away.
         self._saved_at = self.model.num_timesteps
         self._catch_sigterm()
         self.model.on_learning_exit(self._leave)

@@ -22,10 +22,15 @@ JUST_MADE = 1.0  # Seconds in which an empty draft may be about to be locked.
 UNSUPPORTED = (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS)  # What some mounts answer to fsync.
 
 
+def _is_device(file: Path) -> bool:
+    """A pipe counts as one."""
+    return file.exists() and not file.is_file() and not file.is_dir()
+
+
 def to_write(path: str | os.PathLike[str], suffix: str, exactly: bool = False) -> Path:
     """As in SB3, a name without a suffix is given one, unless it is meant ``exactly``. So is the name of a folder."""
     file = Path(path)
-    if not (file.suffix or exactly or (file.exists() and not file.is_file() and not file.is_dir())):
+    if not (file.suffix or exactly or _is_device(file)):
         file = Path(f"{file}{suffix}")
     return to_write(f"{file}{suffix}", suffix) if file.is_dir() else file
 
@@ -63,6 +68,10 @@ def _remove_orphans(target: Path) -> None:
 
 
 def _new_draft(target: Path) -> tuple[Path, IO[bytes]]:
+    if target.exists() and not os.access(target, os.W_OK):  # Renaming would get around its owner's protection.
+        raise PermissionError(errno.EACCES, os.strerror(errno.EACCES), str(target))
+    target.parent.mkdir(parents=True, exist_ok=True)
+    _remove_orphans(target)
     name = f".{target.name[:LONGEST_STEM]}.{uuid.uuid4().hex[:12]}.draft"
     try:
         file = (draft := target.with_name(name)).open("x+b")
@@ -96,6 +105,14 @@ def _take_place(draft: Path, target: Path) -> None:
             os.close(folder)
 
 
+def require_writable(target: Path) -> None:
+    """Raise the OSError that beginning a save would."""
+    if not _is_device(target):
+        draft, file = _new_draft(target.resolve())
+        file.close()
+        draft.unlink(missing_ok=True)
+
+
 @contextmanager
 def replacing(path: PathOrFile, suffix: str, exactly: bool = False) -> Iterator[IO[bytes]]:
     """Open a draft that takes the place of ``path`` once it is safely on disk. An open file is passed through."""
@@ -103,16 +120,11 @@ def replacing(path: PathOrFile, suffix: str, exactly: bool = False) -> Iterator[
         yield path
         return
     target = to_write(path, suffix, exactly)
-    if target.exists() and not target.is_file():  # A pipe or a device must not be replaced.
+    if _is_device(target):  # It must not be replaced.
         with target.open("wb") as device:
             yield device
         return
-    target = target.resolve()
-    if target.exists() and not os.access(target, os.W_OK):  # Renaming would get around its owner's protection.
-        raise PermissionError(errno.EACCES, os.strerror(errno.EACCES), str(target))
-    target.parent.mkdir(parents=True, exist_ok=True)
-    _remove_orphans(target)
-    draft, file = _new_draft(target)
+    draft, file = _new_draft(target := target.resolve())
     try:
         with file:
             yield file

@@ -172,6 +172,14 @@ def test_diverged_run_leaves_the_last_good_checkpoint(tmp_path):
     assert TD3X.load_checkpoint(tmp_path / "run").num_timesteps == 40
 
 
+def test_path_that_cannot_be_written_is_refused_before_the_first_step(tmp_path):
+    (tmp_path / "file").touch()
+    model = small()
+    with pytest.raises(OSError, match="file"):
+        model.learn(20, ResumeCallback(tmp_path / "file/run.zip", 100))
+    assert model.num_timesteps == 0
+
+
 def test_script_with_a_bare_name_finds_its_own_checkpoint(tmp_path, capsys):
     for steps in (20, 30):
         resumable.run(tmp_path / "run", steps, save_freq=100)
