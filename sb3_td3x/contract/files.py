@@ -14,7 +14,7 @@ from sb3_td3x.algorithm.learner import FIXED_RULE
 from sb3_td3x.arguments import AnyEnv
 from sb3_td3x.collect.copying import copy_env
 from sb3_td3x.contract.hooks import HookContract
-from sb3_td3x.persistence import reading, writing
+from sb3_td3x.persistence import bounds, reading, writing
 from sb3_td3x.persistence.classes import shadows_a_method
 from sb3_td3x.persistence.contents import Kind
 from sb3_td3x.persistence.files import PathOrFile
@@ -110,9 +110,10 @@ class FileContract(HookContract):
             raise ValueError(FIXED_RULE)
         if new_seed is not None:
             model.set_random_seed(model.seed)
-        with reading.SizeLimit(fields["parameters"]):
+        with bounds.SizeLimit(fields["parameters"]):
             model._setup_model()
         model.set_parameters(fields["parameters"])
+        model._require_fitting_optimizers()
         for name in set(model._get_torch_save_params()[1]) & fields.get("variables", {}).keys():
             if fields["variables"][name] is not None:
                 recursive_setattr(model, f"{name}.data", fields["variables"][name].to(model.device))
@@ -135,8 +136,14 @@ class FileContract(HookContract):
             parameters = file.field("parameters")
             record = file.field("preprocessing") if "preprocessing" in file.contents.fields else None
         super().set_parameters(parameters, exact_match, device)
+        self._require_fitting_optimizers()
         if record is not None:
             self._state.statistics.load_state_dict({"preprocessing": record}, overwrite=False)
+
+    def _require_fitting_optimizers(self) -> None:
+        for name in self._get_torch_save_params()[0]:
+            if isinstance(optimizer := recursive_getattr(self, name), torch.optim.Optimizer):
+                bounds.require_fitting_state(optimizer)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         twin = memo[id(self)] = object.__new__(type(self))

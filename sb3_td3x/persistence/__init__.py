@@ -7,5 +7,6 @@
 ``encoding``, ``decoding``  values to and from JSON
 ``pickles``    reads a pickle as the same JSON, with nothing in it called
 ``format1``, ``format2``    the fields of each
+``bounds``     what a file may make the networks allocate or write
 ``reading``, ``writing``    whole models, checkpoints and buffers
 """

@@ -8,10 +8,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Any, override
-
-import torch
-from torch.overrides import TorchFunctionMode
+from typing import IO, Any
 
 from sb3_td3x.persistence import format1, format2
 from sb3_td3x.persistence.archive import INDEX, Archive, FileError
@@ -149,24 +146,3 @@ def opened(path: PathOrFile, suffix: str, trust: bool = False, given: object = N
                 file if file.seekable() else io.BytesIO(file.read()), name, trust, [*_classes_in(given)]
             )
         yield OpenFile(name, found and found.resolve(), contents)
-
-
-class SizeLimit(TorchFunctionMode):
-    """Stops settings from a file from building networks that are far larger than the file's own weights."""
-
-    MAKERS = (torch.empty, torch.zeros, torch.ones)
-
-    def __init__(self, parameters: Mapping[str, Mapping[str, object]]) -> None:
-        super().__init__()
-        tensors = [item for state in parameters.values() for item in state.values() if isinstance(item, torch.Tensor)]
-        # An extractor may build more than it keeps.
-        self._values, self._tensors = 4 * sum(map(torch.numel, tensors)) + 2**26, 4 * len(tensors) + 5000
-
-    @override
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in self.MAKERS:
-            self._values -= func(*args, **(kwargs or {}) | {"device": "meta"}).numel()
-            self._tensors -= 1
-            if min(self._values, self._tensors) < 0:
-                raise RuntimeError("the settings describe networks far larger than the saved ones")
-        return func(*args, **kwargs or {})

@@ -5,6 +5,7 @@ import sys
 
 import numpy as np
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -57,6 +58,15 @@ def test_flipped_bit_is_called_corrupt_or_changes_nothing(tmp_path, folders, ver
         original = OPENERS[name](folders[version] / name)
         assert same_weights(model, original)
         np.testing.assert_array_equal(stored(model), stored(original))
+
+
+def test_optimiser_state_that_does_not_fit_is_refused(tmp_path):
+    model = small().learn(12)
+    next(iter(model.critic.optimizer.state.values()))["exp_avg"] = torch.zeros(1)
+    model.save(tmp_path / "model")
+    for open_file in (TD3X.load, small().set_parameters):
+        with pytest.raises(ValueError, match="exp_avg does not have the shape of its parameter"):
+            open_file(tmp_path / "model")
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="The caps are Linux's")
