@@ -23,7 +23,13 @@ def _can_fuse(optimizer: torch.optim.Optimizer) -> bool:
     is_default = all(
         group["fused"] is None and group["foreach"] is None and not group["differentiable"] for group in groups
     )
-    return is_default and all(item.is_cpu and item.dtype == torch.float32 and item.is_contiguous() for item in tensors)
+    is_plain = all(item.is_cpu and item.dtype == torch.float32 and item.is_contiguous() for item in tensors)
+    fits = all(  # The fused kernel does not look at shapes, and would write past the end of a smaller tensor.
+        item.shape == (() if name == "step" else parameter.shape)
+        for parameter, state in optimizer.state.items()
+        for name, item in state.items()
+    )
+    return is_default and is_plain and fits
 
 
 def _is_torchs_own(optimizer: torch.optim.Optimizer) -> bool:
