@@ -21,6 +21,17 @@ def action_extent(space: spaces.Box) -> tuple[np.ndarray, ...]:
     return low, high, low / 2 + high / 2, high / 2 - low / 2
 
 
+def _switch(module: nn.Module, mode: bool) -> None:
+    """``module.train(mode)``, without the cost of torch's ``__setattr__``, which would be paid twice in every step."""
+    if "training" not in vars(module) or "train" in vars(module) or type(module).train is not nn.Module.train:
+        module.train(mode)
+        return
+    vars(module)["training"] = mode
+    for child in module._modules.values():
+        if child is not None:
+            _switch(child, mode)
+
+
 class SquashedPolicy(BasePolicy):
     """A deterministic policy whose network acts in [-1, 1], with a scaling that suits every finite Box.
 
@@ -85,6 +96,8 @@ class Actor(SquashedPolicy):
         layers = create_mlp(features_dim, get_action_dim(action_space), net_arch, activation_fn)
         self.mu = nn.Sequential(*layers, nn.Tanh())
 
+    set_training_mode = _switch
+
     @override
     def extract_features(self, obs: PyTorchObs, features_extractor: BaseFeaturesExtractor) -> Tensor:
         """Keys outside the actor's own space, which only the critics read, are ignored."""
@@ -143,6 +156,8 @@ class Critics(BaseModel):
         ]
         for index, network in enumerate(self.q_networks):
             self.add_module(f"qf{index}", network)
+
+    set_training_mode = _switch
 
     def _inputs(self, obs: PyTorchObs, actions: Tensor, train_extractor: bool) -> Tensor:
         with torch.set_grad_enabled(train_extractor and torch.is_grad_enabled()):

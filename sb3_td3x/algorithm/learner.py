@@ -88,7 +88,7 @@ class Learner:
             return binding.reason
         rule = self._settings.rule
         unclaimed = None if claims_replay(rule) else "its class does not say `replayable = True`"
-        obstacle = unclaimed or binding.why_extractor or binding.obstacle()
+        obstacle = unclaimed or binding.obstacle()
         way = f"runs call by call, since {obstacle}" if obstacle else "is replayed"
         return f"{binding.reason}; {rule.__name__} {way}"
 

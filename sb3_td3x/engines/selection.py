@@ -20,10 +20,12 @@ from sb3_td3x.engines.compiled.support import (
     read_trainable,
     require,
     require_untouched,
+    why_not_floats,
 )
 from sb3_td3x.engines.ownership import Lease
 from sb3_td3x.engines.watch import Watch
 from sb3_td3x.networks import Actor, Critics
+from sb3_td3x.observations.normalizer import vector_shapes
 from sb3_td3x.policies import CnnPolicy, MlpPolicy, MultiInputPolicy
 
 if TYPE_CHECKING:
@@ -107,9 +109,9 @@ class TrainingBinding:
             if choice == "compiled":
                 raise ValueError(f"engine='compiled' cannot serve this model: {error}. Use engine='auto'.") from None
             self.name, self.reason = "autograd", str(error)
-        # Why torch runs the features extractors in front of the kernels, if it does.
-        self.why_extractor = next(filter(None, (one.mlps.why_torch for one in self._trainables)), None)
-        self.runs_modules = self.name == "autograd" or self.why_extractor is not None
+        if why_torch := next(filter(None, (one.mlps.why_torch for one in self._trainables)), None):
+            self.reason += f", and torch extracts their features, since {why_torch}"
+        self.runs_modules = self.name == "autograd" or why_torch is not None
 
     def _start_watch(self) -> Watch:
         modules = [module for pair in self._pairs for module in pair]
@@ -120,6 +122,8 @@ class TrainingBinding:
 
     def obstacle(self) -> str | None:
         """Why a procedure could not be recorded, once that has been tried."""
+        if self._trainables and (reason := why_not_floats(self._pairs[-1][0].observation_space)):
+            return reason
         return None if self._compiled is None else self._compiled.obstacle()
 
     def updating(self) -> AbstractContextManager[Engine]:
@@ -158,14 +162,19 @@ class PredictionBinding:
             require(type(policy) in (MlpPolicy, CnnPolicy, MultiInputPolicy), "the policy may predict in its own way")
             require_untouched(policy)
             mlps = _read_actor(policy.actor)
-            require(mlps.shapes, str(mlps.why_torch))
+            space = policy.actor.observation_space
+            shapes = mlps.shapes or vector_shapes(space)
+            require(not (reason := why_not_floats(space)), str(reason))
             import_module("numba")  # Its own file of settings may turn the JIT off.
             _require_allowed(choice)
         except UnsupportedError:
             return
-        from sb3_td3x.engines.compiled.predictor import Predictor
+        from sb3_td3x.engines.compiled.predictor import ExtractingPredictor, Predictor
 
-        self._predictor, self._shapes = Predictor(mlps), mlps.shapes or {}
+        self._predictor, self._shapes = (
+            Predictor(mlps) if mlps.shapes else ExtractingPredictor(mlps, policy, shapes),
+            shapes,
+        )
         self._action_shape = policy.action_space.shape
 
     def fits(self, choice: str, policy: Any) -> bool:

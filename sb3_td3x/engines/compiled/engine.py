@@ -1,6 +1,8 @@
 """The compiled engine's verbs: at once when a procedure is called, and onto the tape while it is being recorded."""
 
 from collections.abc import Sequence
+from functools import partial
+from operator import is_not
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -12,6 +14,7 @@ from torch.autograd.graph import increment_version
 from sb3_td3x.engines import Distribution, Pair, Procedure, UnsupportedError, Values, autograd
 from sb3_td3x.engines.compiled import workspace
 from sb3_td3x.engines.compiled.networks import CompiledActor, CompiledCritics
+from sb3_td3x.engines.compiled.program import Program
 from sb3_td3x.engines.compiled.recorder import Recorder, Recording
 from sb3_td3x.engines.compiled.stack import Stack
 from sb3_td3x.engines.compiled.support import Trainable
@@ -34,13 +37,16 @@ class CompiledEngine:
             (kind(module, stack, False), kind(target, stack, True))
             for kind, (module, target), stack in zip(kinds, pairs, self._stacks, strict=True)
         ]
-        self._extracted = [pair for pair, one in zip(pairs, trainables, strict=True) if one.mlps.shapes is None]
+        self._beside_torch = any(stack.beside_torch for stack in self._stacks)
+        self._with_buffers = [
+            pair for pair in pairs if any(map(is_not, *(one.buffers() for one in pair), strict=False))
+        ]
         self._taus = [torch.from_numpy(workspace.zeros(())) for _ in pairs]
         self._moves, moved = [], set()
         for stack, tau in zip(self._stacks, self._taus, strict=True):
             tables = stack.tables
             moves = tables.move_layers(tau.data_ptr())
-            for index in range(len(tables.mlps.parameters()), len(tables.targets)):
+            for index in range(tables.n_own, len(tables.targets)):
                 if tables.targets[index] not in moved:  # A shared extractor moves once.
                     moves.append(tables.move_tensor(index, tau.data_ptr()))
             moved.update(tables.targets)
@@ -48,7 +54,7 @@ class CompiledEngine:
         self._targets = list(moved)
         self._recorder: Recorder | None = None
         self._recordings: WeakKeyDictionary[Procedure, Recording | str] = WeakKeyDictionary()
-        self._has_replayed = False
+        self._replayed: dict[int, Recording] = {}  # In this run of updates, by identity.
 
     def prepare(self) -> None:
         for stack in self._stacks:
@@ -66,7 +72,11 @@ class CompiledEngine:
             stack.run(moves)
         if self._recorder is None:
             increment_version(self._targets)
-            autograd.copy_buffers(self._extracted)
+            autograd.copy_buffers(self._with_buffers)
+        else:
+            self._recorder.written += self._targets
+            if self._with_buffers:
+                self._recorder.call(partial(autograd.copy_buffers, self._with_buffers))
 
     def draw(self, rng: np.random.Generator, distribution: Distribution, shape: Sequence[int]) -> Tensor:
         return (self._recorder or autograd).draw(rng, distribution, shape)
@@ -92,14 +102,10 @@ class CompiledEngine:
             self._set_recorder(None)
 
     def replay(self, procedure: Procedure, inputs: Sequence[Values]) -> dict[str, Any] | None:
-        if self._extracted:  # An extractor is the user's code, and makes no claim to be replayable.
-            return None
         recording = self._recordings.get(procedure)
         while not isinstance(recording, str):
-            if recording is not None:
-                with no_sharing:
-                    if not recording.outside.has_moved():
-                        return self._replay(recording, inputs)
+            if recording is not None and not recording.outside.has_moved():
+                return self._replay(recording, inputs)
             recording = self._recordings[procedure] = self._record(procedure, inputs)
         return None
 
@@ -108,15 +114,17 @@ class CompiledEngine:
             place[...] = values
         for rng, distribution, place in recording.draws:
             getattr(rng, distribution)(None, np.float32, place)
-        for stack in self._stacks:
-            stack.tables.follow()
-        self._has_replayed = True
-        recording.program.run()
+        self._replayed[id(recording)] = recording
+        for stage in recording.stages:
+            if not isinstance(stage, Program):
+                stage()
+                continue
+            with no_sharing:
+                for stack in self._stacks:
+                    stack.tables.follow()
+                stage.run(self._beside_torch)
         return {name: array if array.ndim else array.item() for name, array in recording.outputs.items()}
 
     def finish(self) -> None:
-        if self._has_replayed:
-            self._has_replayed = False
-            for stack in self._stacks:
-                increment_version(stack.tables.written)
-            increment_version(self._targets)
+        while self._replayed:
+            increment_version(self._replayed.popitem()[1].written)

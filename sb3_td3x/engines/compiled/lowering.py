@@ -208,6 +208,7 @@ LOWERINGS: dict[Any, Callable[..., Any]] = {
     aten.stack: lambda tensors, axis=0: _cat([one.unsqueeze(axis) for one in tensors], axis),
     aten.repeat: lambda x, counts: _tiled(x[(None,) * (len(counts) - x.ndim)], counts),
     aten.zero: torch.zeros_like,
+    aten._efficientzerotensor: aten.zeros,
     aten.fill: lambda x, value: torch.empty_like(x).copy_(value),
     aten.slice_backward: _embedded(aten.slice),
     aten.select_backward: _embedded(aten.select),

@@ -9,15 +9,23 @@ from stable_baselines3.common.torch_layers import NatureCNN
 from torch import Tensor, nn
 
 from sb3_td3x.engines import inner
+from sb3_td3x.engines.compiled.extraction import Extraction
+from sb3_td3x.engines.compiled.recorder import Recorder
 from sb3_td3x.engines.compiled.stack import Call, Stack
-from sb3_td3x.engines.compiled.support import ATTRIBUTES
+from sb3_td3x.engines.compiled.support import ATTRIBUTES, why_not_floats
 from sb3_td3x.engines.switches import is_transformed
 from sb3_td3x.engines.watch import Watch
-from sb3_td3x.observations.parts import parts
+from sb3_td3x.observations.parts import parts, space_parts
 
 
 def _is_matrix(values: Any, rows: int, columns: int) -> bool:
     return values.shape == (rows, columns) and rows > 0 and values.dtype == torch.float32 and values.is_cpu
+
+
+def _as_matrix(values: Tensor) -> Tensor:
+    if values.ndim == 2 and values.dtype == torch.float32:
+        return values
+    return values.float().reshape(values.shape[0], values.shape[1:].numel())
 
 
 class _Network:
@@ -48,14 +56,29 @@ class _Network:
             return None
         if any(given[key].shape[1:] != shape or given[key].requires_grad for key, shape in shapes.items()):
             return None
-        return [given[key].float().reshape(len(given[key]), torch.Size(shape).numel()) for key, shape in shapes.items()]
+        return [_as_matrix(given[key]) for key in shapes]
 
-    def _features(self, observations: Any, learns: bool) -> Tensor:
+    def _extract(self, observations: Any) -> Tensor:
         extractor = self._module.features_extractor
         if type(extractor) is NatureCNN and observations.ndim == 4:  # Convolutions are faster on pixels in this order.
             observations = observations.contiguous(memory_format=torch.channels_last)
+        return self._module.extract_features(observations, extractor)
+
+    def _features(self, observations: Any, learns: bool) -> Tensor:
+        if self._stack.recorder is not None and self._mlps.shapes is None:
+            return self._recorded_features(self._stack.recorder, observations, learns)
         with torch.set_grad_enabled(learns and torch.is_grad_enabled()):
-            return self._module.extract_features(observations, extractor)
+            return self._extract(observations)
+
+    def _recorded_features(self, recorder: Recorder, observations: Any, learns: bool) -> Tensor:
+        given = parts(observations)
+        if reason := why_not_floats(self._module.observation_space):
+            recorder.refuse(reason)
+        for key, space in space_parts(self._module.observation_space).items():
+            if given[key].shape[1:] != space.shape or given[key].requires_grad:
+                recorder.refuse("it gives an extractor observations that have another shape, or need a gradient")
+        parameters = [one for one in self._module.features_extractor.parameters() if learns and one.requires_grad]
+        return Extraction(recorder, self._extract, observations, self._mlps.n_features, parameters).features(recorder)
 
     def _is_usual(self, members: range, *inputs: Tensor) -> bool:
         flags = {weight.requires_grad for weight in self._chosen_weights(members)}
@@ -68,7 +91,7 @@ class _Network:
         """The outputs of the first few MLPs. ``learns`` says whether gradients reach the extractor."""
         flattened = self._flattened(observations)
         blocks = (flattened or [self._features(observations, learns)]) + actions
-        rows, n_features = len(blocks[0]), self._mlps.n_features
+        rows, n_features = blocks[0].shape[0], self._mlps.n_features
         widths = [block.shape[1] for block in flattened] if flattened else [n_features]
         if not all(map(_is_matrix, blocks, [rows] * len(blocks), [*widths, self._n_actions], strict=False)):
             features = self._features(observations, learns) if flattened else blocks[0]

@@ -3,21 +3,25 @@
 import math
 import threading
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
+import torch
 
 from sb3_td3x.engines.compiled.program import Program
-from sb3_td3x.engines.compiled.support import Mlps
+from sb3_td3x.engines.compiled.support import Mlps, Shapes
 from sb3_td3x.engines.compiled.tables import Tables
 from sb3_td3x.engines.compiled.workspace import Workspace
+from sb3_td3x.engines.switches import plain_torch
+from sb3_td3x.observations.parts import from_parts
 
+CPU = torch.device("cpu")
 MOST_ROWS = 1024  # Larger batches are cut up, so scratch memory is bounded.
 
 
 class Predictor:
     def __init__(self, mlps: Mlps) -> None:
-        assert mlps.shapes is not None
-        self._tables, self._shapes = Tables(mlps), list(mlps.shapes.values())
+        self._tables, self._shapes = Tables(mlps), list(mlps.shapes.values()) if mlps.shapes else [(mlps.n_features,)]
         self._space = Workspace(self._tables.layers, 1, capacity=1)
         self._lock = threading.Lock()
         self._rows = -1
@@ -47,3 +51,18 @@ class Predictor:
                 place[...] = part
             self._program.run()
             return self._outputs.copy()
+
+
+class ExtractingPredictor:
+    """Runs an actor's extractor in torch, on observations whose parts have the given shapes, and then its MLP."""
+
+    def __init__(self, mlps: Mlps, policy: Any, shapes: Shapes) -> None:
+        self._head, self._width, self._policy, self._shapes = Predictor(mlps), mlps.n_features, policy, shapes
+
+    def __call__(self, parts: Sequence[np.ndarray], rows: int) -> np.ndarray:
+        self._policy.set_training_mode(False)
+        actor, named = self._policy.actor, zip(self._shapes.items(), parts, strict=True)
+        given = {key: torch.from_numpy(part.astype(np.float32).reshape(rows, *shape)) for (key, shape), part in named}
+        with plain_torch(CPU, gradients=False), torch.no_grad():
+            features = actor.extract_features(from_parts(given), actor.features_extractor)
+        return self._head([features.numpy(force=True).reshape(rows, self._width)], rows)

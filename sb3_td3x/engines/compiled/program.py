@@ -1,7 +1,7 @@
 """Programs for the kernels: lists of instructions that hold raw addresses."""
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import groupby
 from typing import NamedTuple
 
@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from sb3_td3x.engines.compiled.kernels.records import ARGUMENTS, Op
-from sb3_td3x.engines.compiled.kernels.team import MOST_THREADS, team
+from sb3_td3x.engines.compiled.kernels.team import MOST_THREADS, Job, team
 
 # Below this many multiplications for each thread, moving the data between cores costs more than another core saves.
 LEAST_WORK = 600_000
@@ -27,7 +27,8 @@ class Instruction(NamedTuple):
     reads: tuple[int, ...] = ()
     writes: tuple[int, ...] = ()  # Empty if it changes the networks themselves.
     overwrites: bool = False  # Whether nothing remains of what ``writes`` held.
-    group: object = None  # Neighbours with the same object here may run side by side.
+    group: int = 0  # Neighbours with the same number here, other than 0, may run side by side.
+    call: Callable[[], None] | None = None  # With Op.CALL.
 
 
 def without_waste(instructions: Sequence[Instruction], wanted: Iterable[int]) -> list[Instruction]:
@@ -55,9 +56,10 @@ class Program:
             ]
             self.threads = max(self.threads, threads)
         self.table = np.array(rows, np.int64)
-        self._address, self._length = self.table.ctypes.data, len(rows)
+        self._job = Job(self.table.ctypes.data, len(rows))
 
-    def run(self) -> None:
+    def run(self, beside_torch: bool = False) -> None:
+        """:param beside_torch: whether torch's own threads are at work between one program and the next"""
         threads = 1 if self.threads == 1 else min(self.threads, torch.get_num_threads())
-        if not team.run(self._address, self._length, threads):
+        if not team.run(self._job, threads, beside_torch):
             raise IndexError("An index is out of range in a gather or a scatter.")

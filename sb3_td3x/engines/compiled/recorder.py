@@ -16,6 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from sb3_td3x.engines import Distribution, Procedure, UnsupportedError, Values
 from sb3_td3x.engines.compiled.kernels.arithmetic import Function, Indexing, Reduction
 from sb3_td3x.engines.compiled.kernels.memory import FLOAT
+from sb3_td3x.engines.compiled.kernels.records import Op
 from sb3_td3x.engines.compiled.lowering import LOWERINGS, aten
 from sb3_td3x.engines.compiled.program import Instruction, Program
 from sb3_td3x.engines.compiled.support import require
@@ -50,13 +51,14 @@ class Draw(NamedTuple):
 
 
 class Recording(NamedTuple):
-    """To replay it: fill ``inputs`` and ``draws``, and run ``program``. It is void once ``outside`` has moved."""
+    """To replay it: fill ``inputs`` and ``draws``, and run ``stages``. It is void once ``outside`` has moved."""
 
-    program: Program
+    stages: list[Program | Callable[[], None]]
     inputs: list[np.ndarray]
     draws: list[Draw]
     outputs: dict[str, np.ndarray]
     outside: Lease  # The tensors that the procedure reads and did not make, such as its settings.
+    written: list[Tensor]  # The networks' and optimisers' tensors that it changes.
     held: list[object]
 
 
@@ -92,11 +94,13 @@ class Recorder(TorchDispatchMode):
         self._outside: dict[Tensor, int] = {}  # With their addresses when they were read.
         self._draws: list[Draw] = []
         self._refusal: str | None = None
+        self.written: list[Tensor] = []
+        self.reached: list[Any] | None = None  # During a descent: the extractions that its backward pass has reached.
 
     def record(self, procedure: Procedure, inputs: Sequence[Values]) -> Recording:
         arrays = [self._tape.hold(np.asarray(values))[0] for values in inputs]
         self.adopt(tensors := [*map(torch.from_numpy, arrays)], None)
-        with _NoPeeking(self._refuse), self:
+        with _NoPeeking(self.refuse), self:
             results = procedure(tensors)
         require(self._refusal is None, str(self._refusal))  # The procedure may have caught the error.
         outputs, wanted = {}, []
@@ -107,7 +111,7 @@ class Recorder(TorchDispatchMode):
         outside = Lease(list(self._outside))
         if outside.addresses != list(self._outside.values()):  # Another thread has moved one meanwhile.
             outside.addresses = []
-        return Recording(self._tape.link(wanted), arrays, self._draws, outputs, outside, self._tape.held)
+        return Recording(self._tape.link(wanted), arrays, self._draws, outputs, outside, self.written, self._tape.held)
 
     # For the engine
 
@@ -122,6 +126,20 @@ class Recorder(TorchDispatchMode):
             self._tape.add(instruction)
         return [instruction for instruction in instructions if instruction.writes]
 
+    def call(self, function: Callable[[], None], reads: Sequence[Tensor] = ()) -> None:
+        """Have each replay call a function here. What it ``reads`` must be ``lasting``."""
+        self._tape.add(Instruction(Op.CALL, (), reads=tuple(map(_storage, reads)), call=function))
+
+    def blank(self, shape: Sequence[int]) -> Tensor:
+        """A tensor whose memory is the same in the recording and in its replays."""
+        self.adopt([tensor := torch.from_numpy(self._tape.hold(np.full(tuple(shape), 0.5))[0])], None)
+        return tensor
+
+    def lasting(self, tensor: Tensor) -> Tensor:
+        """The same values, in such memory."""
+        key = _storage(tensor)
+        return tensor if self._bases.get(key) == key else self.blank(tensor.shape).copy_(tensor)
+
     def draw(self, rng: np.random.Generator, distribution: Distribution, shape: Sequence[int]) -> Tensor:
         values, _ = self._tape.hold(np.full(tuple(shape), 0.5))
         self._draws.append(Draw(rng, distribution, values))
@@ -130,7 +148,7 @@ class Recorder(TorchDispatchMode):
 
     # Memory
 
-    def _refuse(self, reason: str) -> None:
+    def refuse(self, reason: str) -> None:
         self._refusal = self._refusal or reason
         raise UnsupportedError(reason)
 
@@ -164,7 +182,7 @@ class Recorder(TorchDispatchMode):
             with torch._C.DisableTorchFunction():
                 return self._dispatch(func, args, kwargs or {})
         except UnsupportedError as error:
-            self._refuse(str(error))
+            self.refuse(str(error))
 
     def _dispatch(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         op = func.overloadpacket

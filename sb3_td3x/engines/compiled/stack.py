@@ -1,6 +1,7 @@
 """Calls of some MLPs as autograd functions over the kernels, each with its own activations, and Adam's step."""
 
 from collections.abc import Sequence
+from functools import lru_cache, partial
 from typing import Any, override
 from weakref import WeakSet
 
@@ -10,13 +11,16 @@ from torch.autograd.function import Function
 from torch.autograd.graph import increment_version
 from torch.nn import functional
 
+from sb3_td3x.engines.compiled import extraction
 from sb3_td3x.engines.compiled.program import Instruction, Program
 from sb3_td3x.engines.compiled.recorder import Recorder
-from sb3_td3x.engines.compiled.support import Layer, Trainable
+from sb3_td3x.engines.compiled.support import Layer, Trainable, require
 from sb3_td3x.engines.compiled.tables import Passage, TrainingTables
 from sb3_td3x.engines.compiled.workspace import Loan, Workspace
 from sb3_td3x.engines.ownership import no_sharing
 from sb3_td3x.engines.switches import is_transformed
+
+MOST_PROGRAMS = 64  # Workspaces are reused, so the same few programs come up in every update.
 
 
 class Stack:
@@ -25,6 +29,8 @@ class Stack:
     def __init__(self, trainable: Trainable) -> None:
         self.tables = TrainingTables(trainable)
         self.recorder: Recorder | None = None
+        self.beside_torch = trainable.mlps.shapes is None  # Whether torch runs an extractor.
+        self._program = lru_cache(MOST_PROGRAMS)(Program)
         # During ``descend``: the backward passes that have reached each MLP. The calls keep their memory on loan.
         self.arrivals: dict[int, list[tuple[Passage, Call]]] | None = None
         # Calls whose gradients have a graph that may lead back to them: a cycle that the garbage collector cannot see.
@@ -43,25 +49,41 @@ class Stack:
         if self.recorder is not None:
             instructions = self.recorder.note(instructions)
         if instructions:
-            program = Program(instructions)
+            program = self._program(tuple(instructions))
             with no_sharing:
                 self.tables.follow()
-                program.run()
+                program.run(self.beside_torch)
 
     def descend(self, loss: Tensor) -> None:
-        tables = self.tables
+        tables, recorder = self.tables, self.recorder
         indices = [index for index, parameter in enumerate(tables.parameters) if parameter.requires_grad]
         if not (indices and loss.requires_grad):
             return
         self.arrivals = arrivals = {}
+        reached: list[extraction.Extraction] = []
+        if recorder is not None:
+            recorder.reached = reached
         try:
             found = torch.autograd.grad(loss, [tables.parameters[index] for index in indices], allow_unused=True)
         finally:
             self.arrivals = None
+            if recorder is not None:
+                recorder.reached = None
             while self.tangled:
                 self.tangled.pop().output_gradients = {}
-        # These came through torch's operations: an extractor's, or those of a loss that reads the weights.
-        direct = {index: gradient for index, gradient in zip(indices, found, strict=True) if gradient is not None}
+        self._step(arrivals, direct := _present(indices, found))
+        if recorder is not None and reached:
+            others = [index for index in indices if index >= tables.n_own]
+            require(direct.keys().isdisjoint(others), "a loss reads an extractor's parameters")
+            recorder.call(partial(self._step_extractor, reached, others), [one.gradient for one in reached])
+
+    def _step_extractor(self, reached: Sequence[extraction.Extraction], indices: Sequence[int]) -> None:
+        found = extraction.gradients(reached, [self.tables.parameters[index] for index in indices])
+        self._step({}, _present(indices, found))
+
+    def _step(self, arrivals: dict[int, list[tuple[Passage, Call]]], direct: dict[int, Tensor]) -> None:
+        """:param direct: gradients from torch's operations: an extractor's, or those of a loss that reads weights"""
+        tables = self.tables
         passed = [index for member in arrivals for index in tables.indices(member)]
         adds = not direct.keys().isdisjoint(passed)
         loose = [index for index in direct if index not in passed]
@@ -70,6 +92,7 @@ class Stack:
                 tables.enrol(range(index, index + 1))
         if self.recorder is not None:
             self.recorder.adopt(list(tables.gradients.values()), tables)
+            self.recorder.written += tables.written
         else:
             tables.prepare()
         for index in loose + (passed if adds else []):
@@ -79,15 +102,18 @@ class Stack:
         for index in loose:
             instructions += [tables.count_steps(range(index, index + 1)), tables.adam(index)]
         for turn in range(max(map(len, arrivals.values()), default=0)):
-            group = object()
             instructions += [
-                tables.step(member, passes[turn][0], adds or turn > 0, turn == len(passes) - 1, group)
+                tables.step(member, passes[turn][0], adds or turn > 0, turn == len(passes) - 1, turn + 1)
                 for member, passes in sorted(arrivals.items())
                 if turn < len(passes)
             ]
         self.run(instructions)
         if self.recorder is None:
             increment_version(tables.written)
+
+
+def _present(indices: Sequence[int], gradients: Sequence[Tensor | None]) -> dict[int, Tensor]:
+    return {index: gradient for index, gradient in zip(indices, gradients, strict=True) if gradient is not None}
 
 
 class Call:
@@ -98,7 +124,7 @@ class Call:
     """
 
     def __init__(self, stack: Stack, members: range, of_target: bool, blocks: list[Tensor], normalizes: bool) -> None:
-        self.stack, self.members, self.rows = stack, members, len(blocks[0])
+        self.stack, self.members, self.of_target, self.rows = stack, members, of_target, blocks[0].shape[0]
         self.loan = stack.borrow(len(members), self.rows)
         self.slopes: Loan | None = None
         self.output_gradients: dict[int, Tensor] = {}  # By the MLP's place among ``members``.
@@ -125,11 +151,11 @@ class Call:
     def carry_back(self, wanted: int) -> Tensor | None:
         """Run the backward pass, and give the gradient of the last ``wanted`` inputs."""
         self.slopes = self.stack.borrow(len(self.members), self.rows, wanted)
-        space, tables, group = self.slopes.space, self.stack.tables, object()
+        space, tables = self.slopes.space, self.stack.tables
         for place, gradient in self.output_gradients.items():
             space.output_tensors[place][: self.rows].copy_(gradient)
         places = list(self.output_gradients)
-        self.stack.run([tables.backward(self.members[place], self.passage(place), wanted, group) for place in places])
+        self.stack.run([tables.backward(self.members[at], self.passage(at), wanted, self.of_target) for at in places])
         if not wanted:
             return None
         first, *others = (space.input_tensors[place][: self.rows] for place in places)

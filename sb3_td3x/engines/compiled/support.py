@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from sb3_td3x.engines import UnsupportedError
 from sb3_td3x.engines.watch import GLOBAL_HOOKS, MODULE_HOOKS, OPTIMIZER_HOOKS, TENSOR_HOOKS
 from sb3_td3x.observations.normalizer import NormalizedExtractor, Normalizer, is_vector
+from sb3_td3x.observations.parts import space_parts
 
 # What the networks and their layers keep outside torch's registries.
 ATTRIBUTES: tuple[str, ...] = (
@@ -78,6 +79,11 @@ def _require_plain_memory(tensor: Tensor, shape: Sequence[int]) -> None:
     require(tensor.dtype == torch.float32, f"a tensor is {tensor.dtype}, not float32")
     require(tensor.layout == torch.strided and tensor.is_contiguous(), "a tensor is not contiguous")
     require(tensor.shape == tuple(shape) and tensor.numel(), f"a tensor's shape {tuple(tensor.shape)} does not fit")
+
+
+def why_not_floats(space: Any) -> str | None:
+    """Why observations cannot be held as float32, as a recording and a predictor hold them."""
+    return None if all(map(is_vector, space_parts(space).values())) else "an observation is an image, or is discrete"
 
 
 def _read_shapes(extractor: Any, space: Any) -> Shapes:

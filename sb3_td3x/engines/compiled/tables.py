@@ -52,6 +52,8 @@ class Tables:
         self.records = np.zeros(len(self.shapes) + n_others, PARAMETER)
         self.record_addresses = [self.records.ctypes.data + i * PARAMETER.itemsize for i in range(len(self.records))]
         self._leases: list[tuple[Lease, np.ndarray]] = []
+        self._held: list[Tensor] = []  # Those of all the leases, and their addresses, for one quick look.
+        self._addresses: list[int] = []
         self.point(self.records["value"][: len(self.shapes)], mlps.parameters(), self.shapes)
         self._statistics = np.zeros(2, np.int64)
         if mlps.normalizer is not None:
@@ -75,16 +77,19 @@ class Tables:
         lease.require_floats(shapes)
         places[:] = lease.addresses
         self._leases.append((lease, places))
+        self._held, self._addresses = self._held + lease.tensors, self._addresses + lease.addresses
 
     def follow(self) -> None:
         """Inside ``no_sharing``: enter the new addresses of tensors that have moved."""
-        for lease, places in self._leases:
-            if lease.follow():
+        if [*map(Tensor.data_ptr, self._held)] != self._addresses:
+            for lease, places in self._leases:
+                lease.follow()
                 places[:] = lease.addresses
+            self._addresses = [address for lease, _ in self._leases for address in lease.addresses]
 
     def forward(self, members: Sequence[int], space: Workspace, rows: int, of_target: bool) -> list[Instruction]:
         """Evaluate some of the networks, each in its own part of the workspace."""
-        work, reads, group = rows * self._products, (space.input_addresses[0],), object()
+        work, reads, group = rows * self._products, (space.input_addresses[0],), space.tables[0]
         return [
             Instruction(Op.FORWARD, (*self._heads[member], rows, table, of_target), work, reads, (out,), True, group)
             for member, table, out in zip(members, space.tables, space.output_addresses, strict=True)
@@ -106,7 +111,7 @@ class TrainingTables(Tables):
         super().__init__(trainable.mlps, len(trainable.others))
         self.trainable, self.optimizer = trainable, trainable.optimizer
         own, others = trainable.mlps.parameters(), [source for source, _ in trainable.others]
-        self.parameters = own + others
+        self.parameters, self.n_own = own + others, len(own)
         self.targets = trainable.targets.parameters() + [target for _, target in trainable.others]
         self.shapes += [tuple(parameter.shape) for parameter in others]
         self.point(self.records["value"][len(own) :], others, self.shapes[len(own) :])
@@ -158,15 +163,15 @@ class TrainingTables(Tables):
         """Those of one network's parameters."""
         return range(2 * len(self.layers) * member, 2 * len(self.layers) * (member + 1))
 
-    def backward(self, member: int, passage: Passage, wanted: int, group: object) -> Instruction:
+    def backward(self, member: int, passage: Passage, wanted: int, of_target: bool) -> Instruction:
         """Carry a gradient from one network's outputs to all its layers, and to its last ``wanted`` inputs."""
         values, slopes, place, rows = passage
-        arguments = (*self._heads[member], rows, values.tables[place], slopes.tables[place], wanted)
+        arguments = (*self._heads[member], rows, values.tables[place], slopes.tables[place], wanted, of_target)
         reads = (values.output_addresses[place], slopes.output_addresses[place])
         writes = (slopes.output_addresses[place], slopes.input_addresses[place])
-        return Instruction(Op.BACKWARD, arguments, rows * self._products, reads, writes, False, group)
+        return Instruction(Op.BACKWARD, arguments, rows * self._products, reads, writes, False, slopes.tables[0])
 
-    def step(self, member: int, passage: Passage, adds: bool, is_last: bool, group: object) -> Instruction:
+    def step(self, member: int, passage: Passage, adds: bool, is_last: bool, group: int) -> Instruction:
         """Turn a backward pass into the parameters' gradients. The last pass also takes Adam's step."""
         values, slopes, place, rows = passage
         arguments = (*self._heads[member], rows, values.tables[place], slopes.tables[place], adds, is_last)
@@ -186,7 +191,7 @@ class TrainingTables(Tables):
 
     def move_layers(self, tau: int) -> list[Instruction]:
         """Polyak averaging of the MLPs, given the address of tau."""
-        work, group = self._products * VALUE_WORK, object()
+        work, group = self._products * VALUE_WORK, self._heads[0][0]
         return [Instruction(Op.MOVE_LAYERS, (*head, tau), work, group=group) for head in self._heads]
 
     def move_tensor(self, index: int, tau: int) -> Instruction:

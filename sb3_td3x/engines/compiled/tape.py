@@ -6,8 +6,8 @@ and for how long, so that they can take turns in a few blocks that stay in the c
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
-from itertools import product
+from collections.abc import Callable, Iterable, Sequence
+from itertools import groupby, product
 from typing import NamedTuple
 
 import numpy as np
@@ -157,8 +157,8 @@ class Tape:
         written = listed if indexing == Indexing.GATHER else table
         self.add(Instruction(Op.INDEX, arguments, 0, (table.base, listed.base, indices.base), (written.base,)))
 
-    def link(self, wanted: Iterable[int]) -> Program:
-        """The program that changes the networks and fills the ``wanted`` allocations."""
+    def link(self, wanted: Iterable[int]) -> list[Program | Callable[[], None]]:
+        """The programs, with any calls between them, that change the networks and fill the ``wanted`` allocations."""
         instructions = without_waste(self.instructions, wanted)
         uses = [{base for base in (*one.reads, *one.writes) if base >= MADE_UP} for one in instructions]
         last_uses = {base: place for place, bases in enumerate(uses) for base in bases}
@@ -175,4 +175,7 @@ class Tape:
         def resolved(number: int) -> int:
             return real[number - number % SPACING] + number % SPACING if number >= MADE_UP else number
 
-        return Program(one._replace(arguments=tuple(map(resolved, one.arguments))) for one in instructions)
+        stages: list[Program | Callable[[], None]] = []
+        for call, run in groupby(instructions, lambda one: one.call):
+            stages.append(call or Program(one._replace(arguments=tuple(map(resolved, one.arguments))) for one in run))
+        return stages

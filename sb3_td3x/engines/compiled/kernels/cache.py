@@ -40,8 +40,8 @@ class SealedCache(FunctionCache):
             self.seal.write_bytes(self._checksum())
 
 
-def compile_entry(function: Callable[..., Any], signature: str) -> Callable[..., Any]:
-    """``function`` as machine code that runs without the GIL."""
+def compile_entry(function: Callable[..., Any], signature: str) -> tuple[Callable[..., Any], int]:
+    """``function`` as machine code that runs without the GIL, and the address at which C can call it."""
     # Numba notices edits to the function's own file only. It names its files after the function, so the name covers
     # the other sources, and keeps apart the files of machines that share a folder.
     sources = [path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))]
@@ -50,4 +50,5 @@ def compile_entry(function: Callable[..., Any], signature: str) -> Callable[...,
     entry: Any = numba.njit(nogil=True, error_model="numpy")(function)
     with suppress(RuntimeError, OSError):  # Neither the package's folder nor the user's cache may be writable.
         entry._cache = SealedCache(function)
-    return entry.compile(signature)
+    compiled, [result] = entry.compile(signature), entry.overloads.values()
+    return compiled, result.library.get_pointer_to_function(result.fndesc.llvm_cfunc_wrapper_name)

@@ -139,6 +139,16 @@ def swap_flag(_: Any, address: Any, old: Any, new: Any) -> Any:
 
 
 @intrinsic
+def ask(_: Any, address: Any) -> Any:
+    """Call the C function ``int f(void)`` at an address."""
+
+    def emit(_context: Any, builder: Any, _: Any, values: Any) -> Any:
+        return builder.call(builder.inttoptr(values[0], ir.FunctionType(INT32, []).as_pointer()), [])
+
+    return types.int32(types.int64), emit
+
+
+@intrinsic
 def yield_processor(_: Any) -> Any:
     """Let any other thread that is ready have this core."""
 

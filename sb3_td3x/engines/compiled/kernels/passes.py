@@ -85,7 +85,7 @@ def backward(arguments: int, part: int, parts: int) -> None:
 
     Of the network's inputs, only the last ``wanted`` get a gradient.
     """
-    layers, depth, rows, activations, gradients, wanted = unpack(arguments, 6)
+    layers, depth, rows, activations, gradients, wanted, of_target = unpack(arguments, 7)
     first, last = portion(rows, 1, part, parts)
     for begin in range(first, last, HEIGHT):
         end = min(begin + HEIGHT, last)
@@ -100,7 +100,7 @@ def backward(arguments: int, part: int, parts: int) -> None:
                 layer_norm.carry_back(gradient, standardized, gains)
             columns = layer.n_in if index else wanted
             if columns:
-                weight = _contiguous(parameter_at(layer.weight).value, layer)
+                weight = _contiguous(_address(layer.weight, of_target), layer)
                 weight = window(weight, 0, layer.n_in - columns, layer.n_out, columns)
                 out = _rows(slopes.inputs, columns, begin, end)
                 multiply(out, gradient, weight, np.int64(0), NO_FLOOR, layer.sparse_gradient != 0)
@@ -108,7 +108,7 @@ def backward(arguments: int, part: int, parts: int) -> None:
 
 @pasted
 def step(arguments: int, part: int, parts: int) -> None:
-    """``weight.grad = gradient.T @ inputs`` and the bias's gradient, or ``+=`` if ``adds``. Then Adam, if ``is_last``."""
+    """``weight.grad = gradient.T @ inputs`` and the bias's gradient, or ``+=`` if ``adds``. Adam if ``is_last``."""
     layers, depth, rows, activations, gradients, adds, is_last = unpack(arguments, 7)
     for index in range(depth):
         layer = layer_at(layers + index * LAYER_BYTES)

@@ -28,9 +28,10 @@ from sb3_td3x.engines.compiled.kernels.memory import (
     words,
 )
 from sb3_td3x.engines.compiled.kernels.vectors import (
+    HAS_LARGE_CACHE,
     LANES,
-    SQUARE,
     add_outer,
+    copy_vector,
     count_bits,
     load_block,
     lowest_bit,
@@ -38,17 +39,19 @@ from sb3_td3x.engines.compiled.kernels.vectors import (
     store_block,
     switch,
     transpose_square,
+    write_column_bits,
 )
 
-# A tile holds up to DEPTH x WIDTH vectors, and leaves some room in a 32 KiB cache. Each row has a bit in a word.
-WIDTH, DEPTH = (8, 48) if LANES == 16 else (13, 64)
+# A tile holds up to DEPTH x WIDTH vectors, and leaves some room in the level-1 cache. Each row has a bit in a word.
+WIDTH, DEPTH = 13 if LANES < 16 else 10 if HAS_LARGE_CACHE else 7, 64
 TILE_STRIDE = WIDTH * LANES * FLOAT
 TILE_BYTES = DEPTH * TILE_STRIDE
 HEIGHT = 512  # The most rows of ``a`` that meet one copy of a tile.
 MASK_BYTES = 8 * (HEIGHT + LANES)
 # Where few zeros can be skipped, several rows share each load from the tile. Width in vectors: height in rows.
-DENSE_BLOCKS = {1: 8, 2: 6, 3: 4}
+DENSE_BLOCKS = {1: 8, 2: 6, 3: 4} | ({4: 4, 5: 4} if LANES == 16 else {})  # AVX-512 has 32 registers.
 DENSE_WIDTH = max(DENSE_BLOCKS)
+LEAST_SPARSE_WIDTH = 4
 NO_FLOOR = np.float32(-np.inf)
 ONTO_OUT = -1  # In place of a bias: add the product to what ``out`` holds.
 ONE = np.uint64(1)
@@ -93,7 +96,7 @@ def _strip_kernel(height: int, width: int) -> Any:
     return accumulate
 
 
-_sparse_strip = switch({width: _strip_kernel(1, width) for width in range(DENSE_WIDTH + 1, WIDTH + 1)})
+_sparse_strip = switch({width: _strip_kernel(1, width) for width in range(LEAST_SPARSE_WIDTH, WIDTH + 1)})
 _dense_strip = switch({width: _strip_kernel(height, width) for width, height in DENSE_BLOCKS.items()})
 
 
@@ -106,35 +109,45 @@ def _by_rows(values: Matrix) -> Matrix:
 
 @kernel
 def _pack(tile: int, b: Matrix) -> None:
-    """``tile[:rows, :columns] = b``, with zeros up to the next whole vector."""
+    """``tile[:rows, :columns] = b``, with zeros up to the next whole vector. At an edge, the last copy overlaps."""
     zeros = -b.columns % LANES
     if zeros:
         for k in range(b.rows):
             for lane in range(LANES):
                 floats(tile + k * TILE_STRIDE)[b.columns + zeros - LANES + lane] = 0
-    whole_rows, whole_columns = b.rows - b.rows % SQUARE, b.columns - b.columns % SQUARE
-    if b.column_stride == FLOAT:
-        whole_rows, whole_columns = b.rows, b.columns - b.columns % LANES
+    if b.column_stride == FLOAT and b.columns >= LANES:
         for k in range(b.rows):
-            for j in range(0, whole_columns, LANES):
-                store_block(load_block(1, 1, at(b, k, j), 0, 1), NO_FLOOR, tile + k * TILE_STRIDE + j * FLOAT, 0, 1)
+            for next_j in range(0, b.columns, LANES):
+                j = min(next_j, b.columns - LANES)
+                copy_vector(tile + k * TILE_STRIDE + j * FLOAT, at(b, k, j))
+    elif b.row_stride == FLOAT and min(b.rows, b.columns) >= 4:
+        side = LANES if min(b.rows, b.columns) >= LANES else 4
+        for next_j in range(0, b.columns, side):
+            for next_k in range(0, b.rows, side):
+                k, j = min(next_k, b.rows - side), min(next_j, b.columns - side)
+                if side == LANES:
+                    transpose_square(
+                        LANES, tile + k * TILE_STRIDE + j * FLOAT, TILE_STRIDE, at(b, k, j), b.column_stride
+                    )
+                else:
+                    transpose_square(4, tile + k * TILE_STRIDE + j * FLOAT, TILE_STRIDE, at(b, k, j), b.column_stride)
     else:
-        for j in range(0, whole_columns, SQUARE):
-            for k in range(0, whole_rows, SQUARE):
-                transpose_square(tile + k * TILE_STRIDE + j * FLOAT, TILE_STRIDE, at(b, k, j), b.column_stride)
-    for k in range(b.rows):
-        for j in range(whole_columns if k < whole_rows else 0, b.columns):
-            floats(tile + k * TILE_STRIDE)[j] = floats(at(b, k, j))[0]
+        for k in range(b.rows):
+            for j in range(b.columns):
+                floats(tile + k * TILE_STRIDE)[j] = floats(at(b, k, j))[0]
 
 
 @kernel
-def _find_nonzeros(masks: int, a: Matrix, has_zeros: bool) -> int:
-    """Set bit k of ``masks[i]`` where ``a[i, k]`` may be non-zero, and count those bits."""
+def _find_nonzeros(masks: int, a: Matrix, has_zeros: bool) -> tuple[int, int]:
+    """Set bit k of ``masks[i]`` where ``a[i, k]`` may be non-zero.
+
+    Count the values that would be multiplied if rows were taken singly, and if they were taken in fours.
+    """
     every_column = ~np.uint64(0) >> np.uint64(64 - a.columns)
     if not has_zeros:
         for i in range(a.rows):
             words(masks)[i] = every_column
-        return a.rows * a.columns
+        return a.rows * a.columns, a.rows * a.columns
     if a.column_stride == FLOAT:
         for i in range(a.rows):
             bits = np.uint64(0)
@@ -142,16 +155,16 @@ def _find_nonzeros(masks: int, a: Matrix, has_zeros: bool) -> int:
                 bits |= nonzero_bits(at(a, i, k)) << np.uint64(k)
             words(masks)[i] = bits & every_column
     else:
-        for i in range(a.rows):
-            words(masks)[i] = 0
-        for k in range(a.columns):
-            column, bit = floats(at(a, 0, k)), ONE << np.uint64(k)
-            for i in range(a.rows):
-                words(masks)[i] |= bit if column[i] != 0 else np.uint64(0)
-    count = 0
-    for i in range(a.rows):
-        count += count_bits(words(masks)[i])
-    return count
+        for i in range(0, a.rows, LANES):
+            write_column_bits(masks + 8 * i, at(a, i, 0), a.column_stride, a.columns)
+    singly = in_fours = 0
+    for first in range(0, a.rows, 4):
+        bits = np.uint64(0)
+        for i in range(first, min(first + 4, a.rows)):
+            singly += count_bits(words(masks)[i])
+            bits |= words(masks)[i]
+        in_fours += 4 * count_bits(bits)
+    return singly, in_fours
 
 
 @kernel
@@ -167,7 +180,7 @@ def multiply(out: Matrix, a: Matrix, b: Matrix, bias: int, floor: np.float32, ha
     for i in range(0, a.rows, HEIGHT):
         for k in range(0, a.columns, DEPTH):
             part = window(a, i, k, HEIGHT, DEPTH)
-            nonzeros = _find_nonzeros(masks, part, has_zeros)
+            singly, in_fours = _find_nonzeros(masks, part, has_zeros)
             least = floor if k + DEPTH >= a.columns else NO_FLOOR
             for strip in range(strips):
                 begin, end = vectors * strip // strips, vectors * (strip + 1) // strips
@@ -181,13 +194,17 @@ def multiply(out: Matrix, a: Matrix, b: Matrix, bias: int, floor: np.float32, ha
                     for column in range(width * LANES):
                         floats(first_row)[column] = floats(bias)[j + column] if bias and column < target.columns else 0
                 # A lone row needs 8 vectors to hide the latency of its additions, and pays about 2 to find each value.
-                if width > DENSE_WIDTH and nonzeros * (max(width, 8) + 2) < part.rows * part.columns * width:
+                if width >= LEAST_SPARSE_WIDTH and singly * (max(width, 8) + 2) < in_fours * width:
                     _sparse_strip(width, Strip(target, start, part, tile, masks, least, upcoming))
                     continue
-                for vector in range(0, width, DENSE_WIDTH):
-                    column = vector * LANES
-                    narrow = window(target, 0, column, HEIGHT, DENSE_WIDTH * LANES)
-                    narrow_start = window(start, 0, column, HEIGHT, DENSE_WIDTH * LANES)
+                blocks = -(-width // DENSE_WIDTH)
+                for block in range(blocks):
+                    first, last = width * block // blocks, width * (block + 1) // blocks
+                    column, columns = first * LANES, (last - first) * LANES
+                    narrow, narrow_start = (
+                        window(target, 0, column, HEIGHT, columns),
+                        window(start, 0, column, HEIGHT, columns),
+                    )
                     work = Strip(narrow, narrow_start, part, tile + column * FLOAT, masks, least, upcoming)
-                    _dense_strip(min(DENSE_WIDTH, width - vector), work)
+                    _dense_strip(last - first, work)
                     upcoming = window(upcoming, 0, 0, 0, 0)

@@ -29,6 +29,8 @@ class Op(IntEnum):
     MAP = auto()
     REDUCE = auto()
     INDEX = auto()
+    # Of Python, between two programs.
+    CALL = auto()
 
 
 def _integers(*names: str) -> list[tuple[str, type]]:

@@ -1,26 +1,28 @@
 """The kernels' entry point, and the helper threads that share its work.
 
-The caller posts an instruction on a board, does the first share, and then takes any share that no helper has begun. So it never
-waits for a helper that is asleep or off its core. Whoever waits yields the core, which lets runs share a busy machine.
+The caller posts an instruction on a board, does the first share, and then takes any share that no helper has begun. So
+it never waits for a helper that is asleep or off its core. Whoever waits yields the core, so runs share a busy machine.
 Numba's own thread pools spin instead, change torch's thread count, or abort when two threads use them.
 """
 
+import ctypes
 import os
 import threading
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 
 import numpy as np
+import torch
 
 from sb3_td3x.engines.compiled.kernels.cache import compile_entry
 from sb3_td3x.engines.compiled.kernels.interpreter import INSTRUCTION_BYTES, run_share
-from sb3_td3x.engines.compiled.kernels.memory import pasted, read_flag, swap_flag, unpack, words, yield_processor
+from sb3_td3x.engines.compiled.kernels.memory import ask, pasted, read_flag, swap_flag, unpack, words, yield_processor
 from sb3_td3x.engines.compiled.kernels.records import instruction_at
 
 MOST_THREADS = 8
 SLOT = 128  # The board's bytes for each share. Slot 0 holds the posted instruction; the others hold a flag.
 DONE, OPEN, TAKEN = range(3)
-SERVE = -1  # In place of a program: be the helper for one slot.
+RUNNING, SUCCEEDED, FAILED = range(3)
 PATIENCE = 4000  # How often an idle helper yields before it goes to sleep: a millisecond or two.
 
 
@@ -49,54 +51,95 @@ def _share_out(instruction: int, shares: int, board: int) -> None:
             yield_processor()
 
 
-def _enter(program: int, length: int, threads: int, board: int) -> bool:
-    """Run some instructions, and say whether all succeeded. With SERVE, ``threads`` is the slot to serve."""
-    if program == SERVE:
+def _enter(address: int) -> bool:
+    """Do a ``Job``, and say whether all its instructions succeeded. Slot 0 leads, and the others help."""
+    _, program, length, threads, board, slot, slot_function = unpack(address, 7)
+    if slot_function:
+        slot = ask(slot_function)
+    if slot:
         idle = 0
-        while idle < PATIENCE:
-            yield_processor()
-            idle = 0 if _take(board, threads) else idle + 1
+        while slot < MOST_THREADS and idle < PATIENCE and read_flag(address) == RUNNING:
+            if _take(board, slot):
+                idle = 0
+            else:
+                idle += 1
+                yield_processor()
         return True
-    end = program + length * INSTRUCTION_BYTES
-    while program < end:
+    end, succeeded = program + length * INSTRUCTION_BYTES, True
+    while succeeded and program < end:
         instruction = instruction_at(program)
         shares = min(instruction.threads, threads)
         if shares > 1:
             _share_out(program, shares, board)
-        elif not run_share(program, np.int64(0), shares):
-            return False
+        else:
+            succeeded = run_share(program, np.int64(0), shares)
         program += instruction.fellows * INSTRUCTION_BYTES
-    return True
+    swap_flag(address, RUNNING, SUCCEEDED if succeeded else FAILED)
+    return succeeded
 
 
-enter = compile_entry(_enter, "boolean(int64, int64, int64, int64)")
+enter, _enter_address = compile_entry(_enter, "boolean(int64)")
+
+
+class Job:
+    """The entry point's arguments, in memory, since OpenMP passes only one. ``slot_function`` overrides ``slot``."""
+
+    def __init__(self, program: int = 0, length: int = 0, board: int = 0, slot: int = 0) -> None:
+        self.fields = np.zeros(7, np.int64)
+        self.address, self.program, self.length = self.fields.ctypes.data, program, length
+        self.write(self, 1, board, slot)
+
+    def write(self, like: Job, threads: int, board: int, slot: int = 0, slot_function: int = 0) -> None:
+        self.fields[:] = (RUNNING, like.program, like.length, threads, board, slot, slot_function)
+
+
+class _OpenMP:
+    """Torch's own threads. They spin for milliseconds after each of its operations, and leave our helpers no core."""
+
+    def __init__(self) -> None:
+        library = ctypes.CDLL(torch._C.__file__)  # Looking a name up there also searches the libraries that it uses.
+        self.parallel = library.GOMP_parallel
+        self.parallel.argtypes = (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint)
+        self.thread_number = ctypes.cast(library.omp_get_thread_num, ctypes.c_void_p).value or 0
 
 
 class Team:
     """The process's helper threads. They serve one caller at a time; any other works alone."""
 
-    def __init__(self) -> None:
-        self.board = np.zeros(MOST_THREADS * SLOT, np.uint8)
-        self.address = self.board.ctypes.data
-        self.lock = threading.Lock()
-        self.pool = ThreadPoolExecutor(MOST_THREADS - 1, "td3x-helper")
-        self.helpers: dict[int, Future[bool]] = {}
+    def __init__(self, is_forked: bool = False) -> None:
+        self._board = np.zeros(MOST_THREADS * SLOT, np.uint8)
+        self._address = self._board.ctypes.data
+        self._lock = threading.Lock()
+        self._pool = ThreadPoolExecutor(MOST_THREADS - 1, "td3x-helper")
+        self._jobs = [Job(board=self._address, slot=slot) for slot in range(MOST_THREADS)]
+        self._helpers: dict[int, Future[bool]] = {}
+        self._open_mp = None
+        with suppress(AttributeError, OSError):  # Not every build of torch has it, and it does not survive a fork.
+            self._open_mp = None if is_forked else _OpenMP()
 
-    def run(self, program: int, length: int, threads: int) -> bool:
-        """Run the instructions at the given address, and say whether all succeeded."""
-        if threads == 1 or self.lock.locked():
-            return enter(program, length, 1, 0)
-        with self.lock:
+    def run(self, job: Job, threads: int, beside_torch: bool) -> bool:
+        """Say whether all the job's instructions succeeded. ``beside_torch`` takes torch's threads as the helpers."""
+        if threads == 1 or self._lock.locked():
+            return enter(job.address)
+        with self._lock:
+            shared = self._jobs[0]
+            if beside_torch and self._open_mp is not None:
+                shared.write(job, threads, self._address, slot_function=self._open_mp.thread_number)
+                self._open_mp.parallel(_enter_address, shared.address, torch.get_num_threads(), 0)
+                return shared.fields[0] == SUCCEEDED
+            shared.write(job, threads, self._address)
             self._wake(threads)
-            return enter(program, length, threads, self.address)
+            return enter(shared.address)
 
     def _wake(self, threads: int) -> None:
-        with suppress(RuntimeError):  # The pool refuses work once shutdown begins, though threads may still train.
-            for slot in range(1, threads):
-                if slot not in self.helpers or self.helpers[slot].done():
-                    self.helpers[slot] = self.pool.submit(enter, SERVE, 0, slot, self.address)
+        for slot in range(1, threads):
+            if slot not in self._helpers or self._helpers[slot].done():
+                with suppress(RuntimeError):  # The pool refuses work once shutdown begins, though threads may train on.
+                    self._helpers[slot] = self._pool.submit(enter, self._jobs[slot].address)
 
 
 team = Team()
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=lambda: Team.__init__(team))  # A child process inherits no threads.
+    os.register_at_fork(
+        after_in_child=lambda: Team.__init__(team, is_forked=True)
+    )  # A child process inherits no threads.

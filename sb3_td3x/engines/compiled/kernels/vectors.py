@@ -5,6 +5,7 @@ from typing import Any
 
 from llvmlite import ir
 from numba import config, types
+from numba.core import cgutils
 from numba.core.codegen import get_host_cpu_features
 from numba.extending import models, register_model
 
@@ -15,7 +16,8 @@ FEATURES: str = get_host_cpu_features() if _CHOSEN_FEATURES is None else _CHOSEN
 NATIVE_LANES = 16 if "+avx512f" in FEATURES else 8 if "+avx" in FEATURES.split(",") else 4
 # LLVM splits vectors that are too wide for the processor, so the variable lets any machine test any layout.
 LANES = int(os.environ.get("SB3_TD3X_LANES", NATIVE_LANES))
-SQUARE = min(LANES, 8)  # The side of the squares that ``transpose_square`` turns.
+# Intel since Ice Lake and AMD since Zen 5 have 48 KiB of level-1 cache. Others are taken to have 32.
+HAS_LARGE_CACHE = ("+avx512vp2intersect" if "+sse4a" in FEATURES else "+avx512vbmi2") in FEATURES
 
 VECTOR = ir.VectorType(ir.FloatType(), LANES)
 
@@ -131,6 +133,24 @@ def nonzero_bits(_: Any, address: Any) -> Any:
 
 
 @intrinsic
+def write_column_bits(_: Any, masks: Any, address: Any, stride: Any, rows: Any) -> Any:
+    """For a matrix one vector wide, set bit k of the 64-bit ``masks[i]`` where row k is not zero in lane i."""
+    words = ir.VectorType(INT64, LANES)
+
+    def emit(_context: Any, builder: Any, _: Any, values: Any) -> None:
+        bits, bit = (cgutils.alloca_once_value(builder, words([start] * LANES)) for start in (0, 1))
+        with cgutils.for_range(builder, values[3]) as loop:
+            row = _pointer(builder, builder.add(values[1], builder.mul(values[2], loop.index)), 0)
+            flags = builder.fcmp_unordered("!=", builder.load(row, align=FLOAT), VECTOR([0.0] * LANES))
+            before, this = builder.load(bits), builder.load(bit)
+            builder.store(builder.select(flags, builder.or_(before, this), before), bits)
+            builder.store(builder.add(this, this), bit)
+        builder.store(builder.load(bits), _pointer(builder, values[0], 0, words), align=8)
+
+    return types.void(types.int64, types.int64, types.int64, types.int64), emit
+
+
+@intrinsic
 def lowest_bit(_: Any, bits: Any) -> Any:
     """The position of the lowest set bit. There must be one."""
     return types.int64(types.uint64), lambda _c, builder, _s, values: builder.cttz(values[0], ir.IntType(1)(1))
@@ -141,29 +161,30 @@ def count_bits(_: Any, bits: Any) -> Any:
     return types.int64(types.uint64), lambda _c, builder, _s, values: builder.ctpop(values[0])
 
 
-@intrinsic
-def transpose_square(_: Any, target: Any, target_stride: Any, source: Any, source_stride: Any) -> Any:
-    """Copy ``SQUARE`` x ``SQUARE`` values, transposed, by swapping ever smaller off-diagonal squares."""
+@intrinsic(prefer_literal=True)
+def transpose_square(_: Any, size: Any, target: Any, target_stride: Any, source: Any, source_stride: Any) -> Any:
+    """Copy ``size`` x ``size`` values (a constant power of 2), transposed, by swapping ever smaller squares."""
+    square = size.literal_value
 
     def emit(_context: Any, builder: Any, _: Any, values: Any) -> None:
         def pointers(address: Any, stride: Any) -> list[Any]:
-            starts = [builder.add(address, builder.mul(stride, INT64(row))) for row in range(SQUARE)]
-            return [_pointer(builder, start, 0, ir.VectorType(ir.FloatType(), SQUARE)) for start in starts]
+            starts = [builder.add(address, builder.mul(stride, INT64(row))) for row in range(square)]
+            return [_pointer(builder, start, 0, ir.VectorType(ir.FloatType(), square)) for start in starts]
 
-        rows = [builder.load(pointer, align=FLOAT) for pointer in pointers(*values[2:])]
-        side = SQUARE // 2
+        rows = [builder.load(pointer, align=FLOAT) for pointer in pointers(*values[3:])]
+        side = square // 2
         while side:
-            upper = [SQUARE + lane - side if lane & side else lane for lane in range(SQUARE)]
+            upper = [square + lane - side if lane & side else lane for lane in range(square)]
             lower = [pick + side for pick in upper]
             rows = [
                 _shuffle(builder, rows[row & ~side], rows[row | side], lower if row & side else upper)
-                for row in range(SQUARE)
+                for row in range(square)
             ]
             side //= 2
-        for row, pointer in zip(rows, pointers(*values[:2]), strict=True):
+        for row, pointer in zip(rows, pointers(*values[1:3]), strict=True):
             builder.store(row, pointer, align=FLOAT)
 
-    return types.void(types.int64, types.int64, types.int64, types.int64), emit
+    return types.void(size, types.int64, types.int64, types.int64, types.int64), emit
 
 
 def switch(cases: dict[int, Any]) -> Any:
