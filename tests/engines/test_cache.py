@@ -25,7 +25,7 @@ def load(tmp_path, monkeypatch):
         module = importlib.util.module_from_spec(spec)
         monkeypatch.setitem(sys.modules, "double", module)
         spec.loader.exec_module(module)
-        assert compile_entry(module.double, "int64(int64)")(21) == 42
+        assert compile_entry(module.double, "int64(int64)")[0](21) == 42
         return found[-1] is not None
 
     return load

@@ -42,8 +42,7 @@ def test_sharing_waits_for_writers(share):
     tensor = torch.zeros(4)
     thread = threading.Thread(target=share, args=(tensor,))
     with no_sharing:
-        with no_sharing:
-            thread.start()
+        thread.start()
         thread.join(0.2)
         assert not tensor.is_shared()
     thread.join()
@@ -95,6 +94,13 @@ def test_freed_storage_is_an_error(engine, use):
     model.actor.mu[2].weight.untyped_storage().resize_(0)
     with pytest.raises(RuntimeError, match="storage of only 0 bytes"):
         use(model)
+
+
+def test_adams_state_of_the_wrong_shape_is_an_error():
+    model = small().learn(12)
+    model.critic.optimizer.state[model.critic.qf0[2].weight]["exp_avg"] = torch.zeros(1)
+    with pytest.raises(RuntimeError, match="shape"):
+        model.train(1)
 
 
 @pytest.mark.parametrize("name", ["critic", "critic_target"])

@@ -22,6 +22,7 @@ LAYOUTS = {
     "avx2": {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": AVX2},
     "generic": {"NUMBA_CPU_NAME": "generic", "NUMBA_CPU_FEATURES": ""},
 }
+FILES = ("tests/engines/test_kernels.py", "tests/engines/test_arithmetic.py")
 LOAD = "from sb3_td3x.engines.compiled.kernels import team; print(team.__file__)"
 WIDE = {"policy_kwargs": {"net_arch": [200, 150]}, "batch_size": 128}  # Enough work for two threads.
 
@@ -30,7 +31,7 @@ WIDE = {"policy_kwargs": {"net_arch": [200, 150]}, "batch_size": 128}  # Enough 
 def test_kernels_match_numpy_on_each_layout(layout):
     if layout == "avx2" and (platform.machine() != "x86_64" or NATIVE_LANES < 8):
         pytest.skip("this processor cannot run AVX2")
-    result = python("-m", "pytest", "-q", "tests/engines/test_kernels.py", env=os.environ | LAYOUTS[layout])
+    result = python("-m", "pytest", "-q", *FILES, env=os.environ | LAYOUTS[layout])
     assert " passed" in result.stdout
 
 

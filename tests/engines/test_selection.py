@@ -14,6 +14,7 @@ from stable_baselines3.td3.policies import TD3Policy
 from torch import nn
 from torch.nn.utils import parametrizations, prune
 
+from sb3_td3x.engines.selection import PredictionBinding
 from tests.support import NETWORKS, Ledger, Spaces, assert_train_alike, feed, small, twins
 
 PROBE = np.random.default_rng(0).normal(size=(9, 3)).astype(np.float32)
@@ -132,7 +133,7 @@ FALL_BACK = {
     "LayerNorm after ReLU": (insert_norm(2, elementwise_affine=False), "does not follow"),
     "LayerNorm with parameters": (insert_norm(1), "has parameters"),
     "module appended": (lambda model: model.actor.mu.append(nn.Softsign()), "Softsign"),
-    "extractor swapped": (lambda model: setattr(model.actor, "features_extractor", nn.Tanh()), "extractor"),
+    "extractor swapped": (lambda model: setattr(model.actor, "features_extractor", nn.Tanh()), "target differs"),
     "critics reordered": (lambda model: model.critic.q_networks.reverse(), "reordered"),
     "frozen layer": (lambda model: model.critic.qf0[0].requires_grad_(False), "frozen"),
     "frozen actor": (lambda model: model.actor.requires_grad_(False), "frozen"),
@@ -266,11 +267,24 @@ def test_verbose_prints_each_choice_once(capsys):
         ("MlpPolicy", FakeImageEnv(screen_height=4, screen_width=4, discrete=False)),
         ("MlpPolicy", Spaces(spaces.Discrete(4))),
         ("MultiInputPolicy", Spaces(spaces.Dict(a=spaces.MultiDiscrete([2, 3]), b=spaces.Box(0, 1, (2,))))),
-        (type("Mine", (TD3Policy,), {}), Ledger()),
     ],
 )
-def test_what_the_kernels_cannot_read_trains_on_autograd(policy, env):
-    model = small(env, policy)
+def test_images_and_discrete_observations_train_as_on_autograd(policy, env):
+    ours, reference = (
+        small(env, policy, engine=engine, policy_kwargs={"optimizer_kwargs": {"eps": 1e-4}})
+        for engine in ("auto", "autograd")
+    )
+    reference.learn(10)
+    ours.replay_buffer = reference.replay_buffer
+    for model in (ours, reference):
+        model.set_random_seed(1)
+    assert_train_alike(ours, reference, updates=4)
+    assert ours.engine_name == "compiled"
+    assert "call by call, since an observation is an image, or is discrete" in ours.engine_reason
+
+
+def test_sb3s_own_networks_train_on_autograd():
+    model = small(Ledger(), type("Mine", (TD3Policy,), {}))
     before = {name: getattr(model, name).parameters_to_vector() for name in NETWORKS}
     model.learn(14)
     assert model.engine_name == "autograd"
@@ -293,7 +307,7 @@ def test_predict_matches_the_torch_policy(space, rows):
     samples = [space.sample() for _ in range(rows or 1)]
     stacked = {key: np.stack([s[key] for s in samples]) for key in "az"} if isinstance(space, spaces.Dict) else samples
     observation = samples[0] if rows is None else stacked
-    assert model._compiled_prediction(observation) is not None
+    assert PredictionBinding("auto", model.policy).predict(observation) is not None
     np.testing.assert_allclose(
         model.predict(observation)[0], model.policy.predict(observation)[0], atol=1e-5, strict=True
     )
