@@ -77,10 +77,13 @@ PLATFORMS_DIR ?= build/platforms
 WINDOWS_TESTS ?= tests/persistence tests/callbacks/test_resume.py tests/engines/test_kernels.py
 ARM_TESTS ?= tests/engines/test_kernels.py
 
-.PHONY: test-windows test-arm
+.PHONY: test-windows test-arm test-cortex
 
 test-windows:
 	platforms/windows.sh "$(PLATFORMS_DIR)/windows" -m pytest --quiet $(WINDOWS_TESTS)
 
 test-arm:
 	platforms/arm.sh "$(PLATFORMS_DIR)/arm" -m pytest --quiet $(ARM_TESTS)
+
+test-cortex: .venv/.installed
+	$(BIN)/python tests/export/cortex_m4.py

@@ -181,11 +181,11 @@ class TD3X(FileContract):
         return self
 
     def export(self, path: str | os.PathLike[str]) -> None:
-        """Write one file that maps raw float32 observations to actions in the env's units, for any batch size.
+        """Write one file that maps raw float32 observations to actions in the env's units.
 
-        It includes the normalisation, and is checked against ``predict`` before it is written.
+        It includes the normalisation and the history, and is checked against ``predict`` before it is written.
 
-        :param path: a name that ends in ``.onnx``, which needs the ``onnx`` extra, or in ``.pt2``
+        :param path: a name that ends in ``.h`` for C, in ``.pt2``, or in ``.onnx``, which needs the ``onnx`` extra
         """
         writer.write(path, uncompiled(self.policy), self.preprocessing, self.predict)
 

@@ -61,6 +61,9 @@ class Reader(ExitStack):
         super().__init__()
         self.monkeypatch, self.variables = monkeypatch, {}
 
+    def c(self, code):
+        subprocess.run(["gcc", "-std=c99", "-Werror", "-fsyntax-only", "-xc", "-"], input=code, text=True, check=True)
+
     def python(self, code):
         exec(code, self.variables)
 

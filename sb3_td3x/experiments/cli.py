@@ -52,7 +52,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
 
     command = commands.add_parser("export", help="write a saved policy as one file, with its normalisation")
     command.add_argument("source", type=Path, help="a model, a checkpoint or an rl-zoo3 run's folder")
-    command.add_argument("output", type=Path, help="a name that ends in .onnx or .pt2")
+    command.add_argument("output", type=Path, help="a name that ends in .onnx, .pt2 or .h")
     command.add_argument("--vec-normalize", metavar="FILE", help="a saved VecNormalize, or 'none' (found by itself)")
     command.add_argument(
         "--import", dest="modules", action="append", default=[], metavar="MODULE", help="one with classes of your own"

@@ -68,9 +68,8 @@ def run(source: Path, output: Path, vec_normalize: str | None, modules: list[str
         file = _model_file(source)
         model = TD3X.load(file, device="cpu", custom_objects=NOT_NEEDED, trust=trust)
         preprocessing = _find_preprocessing(model, file, vec_normalize)
-        inputs = writer.write(output, model.policy, preprocessing, model.predict)
+        interface = writer.write(output, model.policy, preprocessing, model.predict)
     except (ValueError, OSError, ImportError, yaml.YAMLError) as error:
         raise SystemExit(f"{error}{OPTIONS if 'trust=True' in str(error) else ''}") from None
     print(f"Wrote {output} from {file}, {'with' if preprocessing.scalings() else 'without'} VecNormalize's statistics.")
-    for key, shape in inputs.items():
-        print(f"Input {key or 'observation'}: float32, {' x '.join(map(str, ('batch', *shape)))}")
+    print(*interface, sep="\n")

@@ -2,7 +2,7 @@
 
 import copy
 import os
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from operator import itemgetter
 from pathlib import Path
 from typing import Any
@@ -13,11 +13,11 @@ from gymnasium import spaces
 from stable_baselines3.common.policies import BasePolicy
 
 from sb3_td3x.export.controller import Controller
-from sb3_td3x.export.formats import FORMATS, Function
-from sb3_td3x.observations.parts import each, from_parts, parts, space_parts
+from sb3_td3x.export.formats import File, Function, Inputs, onnx, pt2
+from sb3_td3x.export.header import header
+from sb3_td3x.observations.parts import each, from_parts, space_parts
 from sb3_td3x.observations.preprocessing import Preprocessing
 from sb3_td3x.persistence.files import replacing
-from sb3_td3x.policies import normalizer_of
 
 PROBES = 64
 TOLERANCE = 1e-3  # Of an action scaled to [-1, 1]. Rounding gives about 1e-6.
@@ -31,30 +31,45 @@ def _probe_part(space: Any, rng: np.random.Generator) -> np.ndarray:
     return np.array([space.sample() for _ in range(PROBES)])
 
 
-def probes(policy: BasePolicy, preprocessing: Preprocessing) -> Any:
+def probes(controller: Controller) -> Any:
     """Observations as the env would give them, spread as the normalisers expect, so that few are clipped."""
-    rng, normalizer = np.random.default_rng(0), normalizer_of(policy)
-    found = {key: _probe_part(space, rng) for key, space in space_parts(policy.observation_space).items()}
-    for key, place in normalizer.slices.items() if normalizer else ():
-        mean, scale = (values.numpy(force=True)[place] for values in (normalizer.mean, normalizer.scale))
-        spread = np.divide(1, scale, out=np.ones_like(scale), where=scale > 0)
-        found[key] = (mean + spread * rng.standard_normal((PROBES, len(mean)))).reshape(found[key].shape)
-    for scaling in reversed(preprocessing.scalings()):
+    rng, normalizer = np.random.default_rng(0), controller.actor_normalizer()
+    found = {key: _probe_part(space, rng) for key, space in controller.observed.items()}
+    for key, values in found.items():
+        if normalizer is not None and (place := normalizer.slices.get(controller.actor_key(key))):
+            mean, scale = (one.numpy()[place][: values[0].size] for one in (normalizer.mean, normalizer.scale))
+            spread = np.divide(1, scale, out=np.ones_like(scale), where=scale > 0)
+            found[key] = (mean + spread * rng.standard_normal((PROBES, len(mean)))).reshape(values.shape)
+    for scaling in reversed(controller.preprocessing.scalings()):
         found[scaling.key] = scaling.mean + scaling.deviation * found[scaling.key]
-    for key in preprocessing.channels_last:
-        found[key] = np.moveaxis(found[key], 1, -1)
+    for image in controller.preprocessing.channels_last:
+        found[image] = np.moveaxis(found[image], 1, -1)
     return from_parts({key: np.ascontiguousarray(values, np.float32) for key, values in found.items()})
 
 
-def _check(function: Function, observations: Any, expected: np.ndarray, space: Any) -> None:
-    allowed = TOLERANCE * (space.high / 2 - space.low / 2) + 2 * np.finfo(space.dtype).eps * abs(expected)
+def _compare(run: Function, inputs: Inputs, expected: list[np.ndarray], space: Any) -> None:
+    actions, *states = expected
+    allowed = [TOLERANCE * (space.high / 2 - space.low / 2) + 2 * np.finfo(space.dtype).eps * abs(actions)]
+    allowed += [TOLERANCE * (1 + abs(state)) for state in states]
     for rows in (slice(1), slice(None)):
-        gaps = abs(function(each(itemgetter(rows), observations)) - expected[rows])
-        if not (gaps <= allowed[rows]).all():
-            raise ValueError(
-                f"Nothing was written: the exported actions differ from predict's by up to {gaps.max():.3g}. "
-                "The actor has diverged, or predict() does something that the policy's modules do not."
-            )
+        found = run(tuple(each(itemgetter(rows), one) for one in inputs))
+        for name, values, wanted, limit in zip(("actions", "states"), found, expected, allowed, strict=False):
+            if not ((gaps := abs(values - wanted[rows])) <= limit[rows]).all():
+                raise ValueError(
+                    f"Nothing was written: the exported {name} differ from predict's by up to {gaps.max():.3g}. "
+                    "The actor has diverged, or predict() does something that the policy's modules do not."
+                )
+
+
+def _check(run: Function, controller: Controller, inputs: Inputs, predict: Callable[..., Any]) -> None:
+    """With a history, both at an episode's start and after it."""
+    for _ in range(len(inputs)):
+        observations, *state = inputs
+        remembered = {"state": tuple(state)} if state else {}
+        actions, following = predict(controller.preprocessing.apply(observations), deterministic=True, **remembered)
+        state = list(following) if state else []
+        _compare(run, inputs, [actions.astype(float), *state], controller.policy.action_space)
+        inputs = (each(lambda part: np.roll(part, 1, axis=0), observations), *state)
 
 
 def _require_known(policy: BasePolicy, preprocessing: Preprocessing | None) -> Preprocessing:
@@ -76,24 +91,20 @@ def _require_known(policy: BasePolicy, preprocessing: Preprocessing | None) -> P
 
 def write(
     path: str | os.PathLike[str], policy: BasePolicy, preprocessing: Preprocessing | None, predict: Callable[..., Any]
-) -> dict[Hashable, tuple[int, ...]]:
-    """Returns the shape of each input, without the batch.
+) -> list[str]:
+    """Returns some lines on what the file takes.
 
     :param predict: the model's, whose actions the file must give
     """
-    suffix = Path(path).suffix.lower()
-    if suffix not in FORMATS:
-        raise ValueError(f"The file's name must end in {' or '.join(FORMATS)}, got {str(path)!r}")
-    preprocessing = _require_known(policy, preprocessing)
-    observations = probes(policy, preprocessing)
-    example = each(lambda part: torch.zeros(2, *part.shape[1:]), observations)  # Torch takes a batch of 1 to be fixed.
-    contents, function = FORMATS[suffix](Controller(policy, preprocessing), example)
-    _check(
-        function,
-        observations,
-        predict(preprocessing.apply(observations), deterministic=True)[0].astype(float),
-        policy.action_space,
-    )
-    with replacing(path, suffix) as file:
-        file.write(contents)
-    return {key: part.shape[1:] for key, part in parts(observations).items()}
+    formats: dict[str, Callable[[Controller, Inputs], File]] = {".onnx": onnx, ".pt2": pt2}
+    formats[".h"] = lambda controller, _: header(controller, Path(path).name)
+    if (suffix := Path(path).suffix.lower()) not in formats:
+        raise ValueError(f"The file's name must end in .onnx, .pt2 or .h, got {str(path)!r}")
+    controller = Controller(policy, _require_known(policy, preprocessing))
+    inputs = (probes(controller), *([controller.window.blank(PROBES)] if controller.window else []))
+    # Torch takes a batch of 1 to be fixed.
+    file = formats[suffix](controller, tuple(each(lambda part: torch.zeros(2, *part.shape[1:]), one) for one in inputs))
+    _check(file.run, controller, inputs, predict)
+    with replacing(path, suffix) as opened:
+        opened.write(file.contents)
+    return file.interface

@@ -7,7 +7,7 @@ import re
 import unicodedata
 from collections.abc import Collection, Hashable, Iterable, Iterator
 from itertools import islice
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from bs4.dammit import UnicodeDammit
 
@@ -54,7 +54,7 @@ def require_columns(wanted: Collection[Hashable], names: Iterable[Hashable], whe
             raise ValueError(f"There is no column {name!r} in {where}. {hint}")
 
 
-def _records(lines: Iterable[str], delimiter: str) -> csv.Reader:
+def _records(lines: Iterable[str], delimiter: str) -> Any:
     return csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
 
 
@@ -138,7 +138,7 @@ def _is_note(row: list[str], places: Iterable[int]) -> bool:
 
 def read(contents: bytes | str, wanted: Collection[Hashable], source: str) -> Cells:
     """:param source: what errors call the file"""
-    text = UnicodeDammit(contents, user_encodings=["utf-8", "cp1252"]).unicode_markup or ""
+    text = UnicodeDammit(contents, user_encodings=["utf-8", "cp1252"]).unicode_markup or ""  # type: ignore[arg-type]
     header = _find_header(text.removeprefix("\N{BYTE ORDER MARK}").rstrip("\0\x1a"), wanted, source)
     (cells, lines), width = _grid(header, source), len(header.names)
     keys = set(map(spelling, wanted))

@@ -48,6 +48,15 @@ def test_checkpoint_is_exported_with_its_statistics(tmp_path, capsys):
     assert "with VecNormalize's statistics.\nInput observation: float32, batch x 3" in capsys.readouterr().out
 
 
+def test_header_is_written_and_its_layout_is_printed(tmp_path, capsys):
+    model = small(Spaces(spaces.Dict(angle=spaces.Box(0, 1, (2,)), goal=spaces.Box(0, 1, (1,)))), history=2)
+    model.save(tmp_path / "model")
+    model.export(tmp_path / "direct/servo.h")
+    main(["export", str(tmp_path / "model.zip"), str(tmp_path / "servo.h")])
+    assert (tmp_path / "servo.h").read_text() == (tmp_path / "direct/servo.h").read_text()
+    assert "observation[0] to [1]: 'angle'\nobservation[2] to [2]: 'goal'" in capsys.readouterr().out
+
+
 def test_sb3s_zip_needs_to_be_told_of_its_statistics(tmp_path):
     model, source = small(VecNormalize(make_vec_env("Pendulum-v1")), algo=TD3).learn(30), tmp_path / "model.zip"
     model.save(source)

@@ -3,7 +3,9 @@ import sys
 import zipfile
 
 import numpy as np
+import onnx
 import pytest
+import torch
 from gymnasium import spaces
 from stable_baselines3 import TD3
 from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize, VecTransposeImage
@@ -26,6 +28,7 @@ MIXED = spaces.Dict(
         ("switches", spaces.MultiBinary(3)),
     ]
 )
+UNSIGHTED = spaces.Dict([(key, part) for key, part in MIXED.items() if key != "camera"])
 ACTIONS = spaces.Box(np.array([[-7.0, 3], [0, 1]]), np.array([[1.0, 3], [100, 2]]), dtype=np.float64)
 
 
@@ -72,6 +75,60 @@ def test_policy_with_a_constant_input_is_exported(tmp_path):
     model = small(Ledger(), policy_kwargs={"normalize_observations": True}).learn(14)
     model.export(tmp_path / "policy.pt2")
     assert_acts_alike(tmp_path / "policy.pt2", model, spaces.Box(0, 5, (3,)))
+
+
+def with_state(path):
+    """An exported file, as a function from observations and states to actions and the next states."""
+    if path.suffix == ".pt2":
+        module = torch.export.load(path).module()
+        return lambda *inputs: [one.numpy() for one in module(*(each(torch.from_numpy, one) for one in inputs))]
+    session = pytest.importorskip("onnxruntime").InferenceSession(path)
+    return lambda seen, state: session.run(
+        ["next_action" if isinstance(seen, dict) else "action", "next_state"],
+        (seen if isinstance(seen, dict) else {"observation": seen}) | {"state": state},
+    )
+
+
+@pytest.mark.parametrize(
+    ("suffix", "space", "length"),
+    [(".onnx", PRESSURE, 2), (".onnx", UNSIGHTED, 3), (".pt2", PRESSURE, 4), (".pt2", MIXED, 2)],
+)
+def test_file_carries_the_history_in_its_state(tmp_path, suffix, space, length):
+    keys = ["pressure"] if isinstance(space, spaces.Dict) else None
+    env = VecNormalize(vector(Spaces(copy.deepcopy(space), ACTIONS)), norm_obs_keys=keys)
+    model = small(env, history=length, policy_kwargs={"normalize_observations": True}).learn(12)
+    model.export(path := tmp_path / f"policy{suffix}")
+    function, state, remembered = with_state(path), np.zeros((3, model.policy.window.state_size), np.float32), None
+    for step in range(7):
+        observations, starts = batch(space, 3), np.array([False, step == 4, False])
+        expected, remembered = model.predict(env.normalize_obs(observations), remembered, starts)
+        state[starts] = 0
+        actions, state = function(each(lambda part: part.astype(np.float32), observations), state)
+        np.testing.assert_allclose(actions, expected, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("suffix", [".onnx", ".pt2"])
+def test_file_does_without_the_critics_keys(tmp_path, suffix):
+    space = spaces.Dict(camera=IMAGE, sensor=PRESSURE, truth=spaces.Box(5, 9, (3,)))
+    env = VecNormalize(vector(Spaces(space)), norm_obs_keys=["sensor", "truth"])
+    options = {"critic_only_keys": ["camera", "truth"], "normalize_observations": True}
+    model = small(env, policy_kwargs=options).learn(12)
+    model.export(path := tmp_path / f"policy{suffix}")
+    observations = batch(space, 5)
+    expected = model.predict(env.normalize_obs(observations))[0]
+    np.testing.assert_allclose(exported(path)({"sensor": observations["sensor"]}), expected, atol=1e-4)
+
+
+def test_onnx_is_written_without_a_runtime_and_its_state_gives_way_to_a_key(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "onnxruntime", None)
+    small(Spaces(spaces.Dict(state=PRESSURE)), history=2).export(tmp_path / "policy.onnx")
+    graph = onnx.load(tmp_path / "policy.onnx").graph
+    assert [end.name for end in (*graph.input, *graph.output)] == [
+        "state",
+        "policy_state",
+        "action",
+        "next_policy_state",
+    ]
 
 
 def test_onnx_interface_has_plain_names(tmp_path):
@@ -149,17 +206,21 @@ def test_file_that_would_act_otherwise_is_not_written(tmp_path):
         def predict(self, *arguments, **options):
             return 0.9 * super().predict(*arguments, **options)[0], None
 
+    class Forgetful(TD3X):
+        def predict(self, observation, state=None, **options):
+            return super().predict(observation, None, **options)
+
     path, diverged = tmp_path / "policy.pt2", small()
     path.write_text("the old file")
     diverged.actor.mu[0].bias.data.fill_(np.nan)
-    for model in (small(algo=Cautious), diverged):
+    for model in (small(algo=Cautious), small(algo=Forgetful, history=2), diverged):
         with pytest.raises(ValueError, match="differ from predict's"):
             model.export(path)
     assert path.read_text() == "the old file"
 
 
 def test_what_cannot_be_exported_is_named(tmp_path):
-    with pytest.raises(ValueError, match=r"\.onnx or \.pt2"):
+    with pytest.raises(ValueError, match=r"\.onnx, \.pt2 or \.h"):
         small().export(tmp_path / "policy.pt")
     with pytest.raises(ValueError, match="VecFrameStack changes observations after VecNormalize"):
         small(VecFrameStack(VecNormalize(vector(Ledger())), 2)).export(tmp_path / "policy.pt2")
