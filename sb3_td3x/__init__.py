@@ -8,7 +8,7 @@ from sb3_td3x.policies import CnnPolicy, MlpPolicy, MultiInputPolicy, TD3XPolicy
 from sb3_td3x.presets import preset
 from sb3_td3x.td3x import TD3X
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "TD3X",
     "CnnPolicy",
