@@ -14,6 +14,12 @@ WINEDLLOVERRIDES+=";wbemprox="                    # Wine 8 aborts on the WMI que
 WINEDLLOVERRIDES+=";mscoree,mshtml,winedbg.exe=" # These would open dialogs.
 export KMP_AFFINITY=disabled # OpenMP would ask for the processor's topology, which Wine cannot give.
 [ -d "$WINEPREFIX" ] || wine winecfg -v win10
+# Wine 8 lacks the library from which Rust's modules, such as pydantic's, draw random bytes. This forwards its one call.
+library=$WINEPREFIX/drive_c/windows/system32/bcryptprimitives.dll
+if [ ! -e "$library" ]; then
+    printf 'EXPORTS\nProcessPrng = advapi32.SystemFunction036\n' >"$folder/forwarder.def"
+    ld -m i386pep --dll --entry 0 --output "$library" "$folder/forwarder.def"
+fi
 WINEPATH=$(winepath --windows "$folder/python/Library/bin")
 PYTHONPATH=$(winepath --windows .)
 export WINEPATH PYTHONPATH
