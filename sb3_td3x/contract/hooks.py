@@ -1,7 +1,7 @@
 """SB3's off-policy loop, with the same hooks and the same ``callback.locals``."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any, override
@@ -27,6 +27,11 @@ def _close_progress_bars(callback: BaseCallback) -> None:
         callback.pbar.close()
     for inner in callback.callbacks if isinstance(callback, CallbackList) else ():
         _close_progress_bars(inner)
+
+
+def _without_foreign_record(info: dict[str, Any]) -> dict[str, Any]:
+    is_record = isinstance(info["episode"], Mapping) and info["episode"].keys() >= {"r", "l"}
+    return info if is_record else info | {"episode": None}
 
 
 class HookContract(AttributeContract):
@@ -203,6 +208,11 @@ class HookContract(AttributeContract):
     ) -> None:
         outcome = (new_obs, reward, dones, infos)
         self._state.collector.store(replay_buffer, buffer_action, outcome, normalizer_of(self.policy))
+
+    @override
+    def _update_info_buffer(self, infos: list[dict[str, Any]], dones: np.ndarray | None = None) -> None:
+        """SB3 takes any ``info["episode"]`` for a Monitor's record, and its log fails on an env's own counter."""
+        super()._update_info_buffer([_without_foreign_record(one) if "episode" in one else one for one in infos], dones)
 
     def _finish_step(self, dones: np.ndarray, action_noise: ActionNoise | None, log_interval: int | None) -> int:
         """Gives the number of episodes that have ended."""
