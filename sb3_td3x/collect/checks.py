@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Hashable, Mapping
-from typing import Any
+from typing import Any, override
 
 import numpy as np
 from gymnasium import spaces
@@ -23,11 +23,15 @@ class EnvError(ValueError):
         super().__init__(found, field, rule, env)
         self.env = env
 
+    @override
+    def __str__(self) -> str:
+        return "The env returned {} as its {}. {}.".format(*self.args)
+
     def at(self, timestep: int) -> ValueError:
         found, field, rule, _ = self.args
         subject = "The env" if self.env is None else f"Env {self.env}"
         return ValueError(
-            f"{subject} returned {found} as its {field} at step {timestep}. {rule}, so it was not stored."
+            f"{subject} returned {found} as its {field} at step {timestep}, which was not stored. {rule}."
         )
 
 
@@ -36,7 +40,7 @@ def _shown(value: object) -> str:
     return f"an array of shape {tuple(shape)}" if shape else f"{value!r:.60}"
 
 
-def _as_array(value: object, field: str) -> np.ndarray:
+def as_array(value: object, field: str) -> np.ndarray:
     try:
         array = np.asarray(value)
     except ValueError, TypeError, RuntimeError:
@@ -47,7 +51,7 @@ def _as_array(value: object, field: str) -> np.ndarray:
 
 
 def _as_single(value: object, field: str) -> Any:
-    if (array := _as_array(value, field)).size != 1:
+    if (array := as_array(value, field)).size != 1:
         raise EnvError(_shown(value), field, "It must be a single value")
     return array.item()
 
@@ -76,6 +80,13 @@ def as_reset(result: Any) -> tuple[Any, Any]:
     if not (isinstance(result, SEQUENCES) and len(result) == 2 and isinstance(result[1], Mapping | None)):
         raise EnvError(_shown(result), "reset", "It must be (observation, info)")
     return result[0], result[1]
+
+
+def as_infos(infos: Any) -> list[dict[str, Any]]:
+    """Copies of a vector env's, which it may write over if a callback steps it again."""
+    if isinstance(infos, Mapping) or not np.iterable(infos) or not all(isinstance(one, MAPPINGS) for one in infos):
+        raise EnvError(_shown(infos), "infos", "They must be a list with a dict for each env")
+    return list(map(dict, infos))
 
 
 def require_finite(values: np.ndarray, field: str, key: Hashable = None, first_env: int = 0) -> None:
@@ -125,7 +136,7 @@ class Observations:
 
     def _fitted(self, value: Any, key: Hashable, shape: tuple[int, ...], field: str) -> np.ndarray:
         space, name = self._spaces[key], _named(field, key)
-        array = _as_array(value, name)
+        array = as_array(value, name)
         if without_ones(array.shape) != without_ones(shape):
             raise EnvError(_shown(array), name, f"It must have the shape {shape}")
         array = array.reshape(shape)

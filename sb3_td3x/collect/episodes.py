@@ -59,7 +59,7 @@ def before_reset(base: VecEnv, envs: list[int], seeds: list[int | None], is_norm
 def replay(base: VecEnv, index: int, episode: Episode) -> str | None:
     """Play an episode again in one env. Gives None, or why that failed."""
     if episode.generator is None:
-        return f"the episode in progress was not recorded, as its env is of another kind or it passed {LONGEST_REPLAY:,} steps"
+        return f"the episode was not recorded, as its env is of another kind or it passed {LONGEST_REPLAY:,} steps"
     observations, space = Observations(base.observation_space), base.action_space
     seen, actions = observations.empty(1), np.frombuffer(bytes(episode.actions), space.dtype)
     base.set_attr("np_random", generator_from(episode.generator), index)

@@ -6,7 +6,9 @@ then overwrites. So the envs inside them are stepped from here. That is also fas
 
 import copy
 import math
+from collections import deque
 from collections.abc import Iterable
+from contextlib import suppress
 from operator import itemgetter
 from typing import Any, Protocol, override
 
@@ -15,7 +17,7 @@ from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv
 
 from sb3_td3x.collect import episodes
-from sb3_td3x.collect.checks import EnvError, Observations, as_reset, as_step, require_finite
+from sb3_td3x.collect.checks import EnvError, Observations, as_array, as_infos, as_reset, as_step, require_finite
 from sb3_td3x.collect.episodes import Episode
 from sb3_td3x.collect.usage import Counted
 from sb3_td3x.observations import gymnasium_statistics
@@ -25,6 +27,11 @@ from sb3_td3x.observations.wrappers import Outcome, gym_layers, layers
 type Call = tuple[int, tuple[Any, ...], dict[str, Any]]  # An env's index, and the arguments for one of its methods.
 STEPPING = ("reset", "step", "step_async", "step_wait", "_save_obs", "_obs_from_buf")
 IMMUTABLE = (float, int, str, np.generic, type(None))
+LAST_REPLY_SECONDS = 2
+PROCESS_ENDED = (
+    "Its process has ended, and has printed any error of its own. "
+    "SB3's Monitor, if it runs there, needs a reward that is a number and not an array"
+)
 
 
 class Source(Protocol):
@@ -59,7 +66,12 @@ def _own_info(given: dict[str, Any]) -> dict[str, Any]:
 
 
 def _own_item(item: Any) -> Any:
-    return item.copy() if type(item) is np.ndarray and not item.dtype.hasobject else copy.deepcopy(item)
+    if type(item) is np.ndarray and not item.dtype.hasobject:
+        return item.copy()
+    try:
+        return copy.deepcopy(item)
+    except TypeError, RuntimeError:  # A handle of a simulator, or a tensor with a gradient.
+        return item
 
 
 class FoldedRewards(list[float]):
@@ -87,10 +99,23 @@ class EnvByEnv:
 
     def _ask(self, method: str, calls: list[Call]) -> list[Any]:
         """Call envs that are in other processes, all at once."""
-        remotes = self._base.remotes
-        for index, args, kwargs in calls:
-            remotes[index].send(("env_method", (method, args, kwargs)))
-        return [remotes[index].recv() for index, _, _ in calls]
+        remotes, unanswered, replies = self._base.remotes, deque[int](), []
+        try:
+            for self._env, args, kwargs in calls:
+                remotes[self._env].send(("env_method", (method, args, kwargs)))
+                unanswered.append(self._env)
+            while unanswered:
+                self._env = unanswered[0]
+                replies.append(remotes[self._env].recv())
+                unanswered.popleft()
+        except (EOFError, ConnectionError) as error:
+            raise EnvError("nothing", method, PROCESS_ENDED) from error
+        finally:
+            for index in unanswered:  # After an interrupt, these replies would pass for those of the next call.
+                with suppress(EOFError, ConnectionError):
+                    if remotes[index].poll(LAST_REPLY_SECONDS):
+                        remotes[index].recv()
+        return replies
 
     def _reset(self, batch: Any, calls: list[Call]) -> None:
         envs, seeds = [index for index, _, _ in calls], [kwargs.get("seed") for _, _, kwargs in calls]
@@ -157,7 +182,7 @@ class EnvByEnv:
         if True in dones:
             self._reset(batch, [(index, (), {}) for index, done in enumerate(dones) if done])
         if self._is_local:
-            self._base.buf_infos = infos
+            self._base.buf_infos = list(infos)  # It writes into this list if a callback steps it.
         return batch, rewards, dones, infos
 
     def _final(self, observation: Any, index: int) -> Any:
@@ -188,14 +213,16 @@ class Batched:
 
     def step(self, actions: np.ndarray) -> Outcome:
         observations, *columns, infos = self._base.step(actions)
+        infos = as_infos(infos)
         for name, column in zip(("rewards", "dones", "infos"), (*columns, [None] * len(infos)), strict=True):
             if np.size(column) != self._count:
                 raise EnvError(f"{np.size(column)} values", name, f"There must be one for each of {self._count} envs")
-        rewards, dones = np.array(columns[0]).reshape(-1), np.array(columns[1], bool).reshape(-1)
+        rewards, dones = as_array(columns[0], "rewards").flatten(), as_array(columns[1], "dones").flatten() != 0
         require_finite(rewards, "reward")
         for index in dones.nonzero()[0].tolist():
             if (final := infos[index].get("terminal_observation")) is not None:
-                self._observations.copied(final, 1, "terminal observation", index)
+                final = self._observations.copied(final, 1, "terminal observation", index)
+                infos[index]["terminal_observation"] = each(itemgetter(0), final)
             elif infos[index].get("TimeLimit.truncated"):
                 raise EnvError("nothing", "info['terminal_observation']", "A truncated episode needs one", index)
         return self._observations.copied(observations, self._count), rewards, dones, infos

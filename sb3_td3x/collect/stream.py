@@ -28,7 +28,8 @@ class Stream:
     def __init__(self, env: VecEnv) -> None:
         self.env, self._normalizer = env, replay_normalizer(env)
         *wrappers, self.base = layers(env)
-        self.usage, self.source = Usage(self.base), source_for(self.base)
+        self.source = source_for(self.base)
+        self.usage = Usage(self.base, steps_itself=isinstance(self.source, Batched))
         self._calls: int | None = None  # How often the env had been used, after our own last call.
         # The latest that went into the VecNormalize. It clips the final observations, and a callback may step it again.
         self._raw_observations: Any = None

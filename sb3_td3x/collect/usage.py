@@ -4,17 +4,19 @@ Nothing less will do: a robot keeps its state where no attribute shows it. So th
 itself, and stay so between calls of ``learn()``. Copies and pickles of the env are made without the replacements.
 """
 
+import copy
 import inspect
 import uuid
 from operator import attrgetter
 from typing import Any, override
 
+import numpy as np
 from gymnasium import wrappers
 from gymnasium.vector import SyncVectorEnv
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv
 
-from sb3_td3x.collect.checks import as_step
+from sb3_td3x.collect.checks import Observations, as_step
 from sb3_td3x.observations.gymnasium_vector import GymnasiumVecEnv
 from sb3_td3x.observations.wrappers import gym_layers
 
@@ -68,15 +70,23 @@ class Counted(StandIn):
 
 
 class CountedStep(Counted):
-    """It can also make a number of the reward, where SB3's ``Monitor`` would fail on an array."""
+    """It can also guard a result, where other libraries' code meets it before ours does."""
 
-    is_monitored = False
+    checks = False  # SB3's ``Monitor`` and Gymnasium's ``SyncVectorEnv`` fail on a reward that is an array.
+    observations: Observations | None = None  # The latter does not say what is wrong with one.
+    copies_final = False  # Vector envs reset an env before they copy its last observation.
 
     @override
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         self.calls += 1
         result = self.__wrapped__(*args, **kwargs)
-        return as_step(result) if self.is_monitored else result
+        if self.checks:
+            result = as_step(result)
+        if self.observations is not None:
+            self.observations.put(self.observations.empty(1), 0, result[0])
+        if self.copies_final and any(map(np.any, result[2:4])):
+            return copy.deepcopy(result[0]), *result[1:]
+        return result
 
 
 class CountedByName(Counted):
@@ -103,7 +113,7 @@ def _guard_monitors(env: Any) -> None:
     """Other wrappers may want a reward as it comes, such as one that weighs several objectives."""
     for monitor in (layer for layer in gym_layers(env) if isinstance(layer, Monitor)):
         source = next(layer for layer in gym_layers(monitor.env) if type(layer) not in ADDED_BY_MAKE)
-        stand_in(source, "step", CountedStep).is_monitored = True
+        stand_in(source, "step", CountedStep).checks = True
 
 
 def _count_local(env: Any) -> list[Counted]:
@@ -120,13 +130,20 @@ def _count_remote(env: object) -> list[Counted]:
 
 
 class Usage:
-    """:param base: the innermost env that has SB3's interface"""
-
-    def __init__(self, base: VecEnv) -> None:
+    def __init__(self, base: VecEnv, steps_itself: bool) -> None:
+        """
+        :param base: the innermost env that has SB3's interface
+        :param steps_itself: False if its envs are stepped one by one from outside
+        """
         inner = base.vector_env.unwrapped if isinstance(base, GymnasiumVecEnv) else base
         is_local = isinstance(base, DummyVecEnv) or isinstance(inner, SyncVectorEnv)
         local = vars(inner)["envs"] if is_local else []
         self._counters = [counter for env in local for counter in _count_local(env)] or _count_remote(inner)
+        for env in local if steps_itself else ():
+            step = stand_in(env, "step", CountedStep)
+            step.copies_final = True
+            if type(inner) is SyncVectorEnv:
+                step.checks, step.observations = True, Observations(inner.single_observation_space)
         self._own = [] if local else self._counters[:1]
 
     def note_own_call(self) -> None:

@@ -1,10 +1,12 @@
 """Gives a Gymnasium ``VectorEnv`` the interface of SB3's, in each autoreset mode."""
 
 import time
+import warnings
 from typing import Any, override
 
 import gymnasium as gym
 import numpy as np
+from gymnasium.utils.env_checker import data_equivalence
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 from stable_baselines3.common.env_util import is_wrapped
 from stable_baselines3.common.monitor import Monitor
@@ -15,6 +17,11 @@ from sb3_td3x.observations.parts import each, parts
 from sb3_td3x.observations.wrappers import Outcome
 
 NO_STEP = "autoreset"  # In an env's info: it spent this step on its reset, and ignored the action.
+OVERWRITTEN = (
+    "An episode ended on the very observation that the next began with. If the env reuses its observation array, "
+    "AsyncVectorEnv loses the last one in same-step mode, and a false step is stored. "
+    "Return a copy, or use another mode."
+)
 
 
 def as_vec_env(env: VectorEnv) -> VecEnv:
@@ -90,7 +97,14 @@ class GymnasiumVecEnv(VecEnv):
         if self.mode is AutoresetMode.SAME_STEP:
             if "final_obs" not in infos[index]:
                 raise ValueError(f"Env {index} ended in same-step mode, but its info has no 'final_obs'.")
-            final, infos[index] = infos[index]["final_obs"], dict(infos[index].get("final_info") or {})
+            first, final = final, infos[index]["final_obs"]
+            infos[index] = dict(infos[index].get("final_info") or {})
+            if (
+                is_cut
+                and isinstance(self.vector_env.unwrapped, AsyncVectorEnv)
+                and data_equivalence(first, final, True)
+            ):
+                warnings.warn(OVERWRITTEN, stacklevel=2)
         episode = {"r": float(self._returns[index]), "l": int(self._lengths[index]), "t": time.time() - self._started}
         infos[index] |= {"terminal_observation": final, "TimeLimit.truncated": is_cut}
         infos[index].setdefault("episode", episode)  # RecordEpisodeStatistics may have seen the rewards unscaled.
