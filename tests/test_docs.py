@@ -24,9 +24,11 @@ from sb3_td3x import TD3X, __version__
 from sb3_td3x.offline.transitions import Log
 from tests.support import ROOT, python
 
-MOST_STEPS = 210  # Just over an episode.
+MOST_STEPS, WARM_UP = 210, 190  # Just over an episode, and enough less for some updates.
 SHORTER = {
     "steps: 2e4": "steps: 20",
+    "seeds: [0, 1, 2]": "seeds: [0]",
+    "{learning_starts: 1000}": "{learning_starts: 10}",
     "eval_every: 2000": "eval_episodes: 1",
     "eval_freq=2000, n_episodes=5": "eval_freq=200, n_episodes=1",
     "--n-trials 50": "--n-trials 1 --eval-episodes 1",
@@ -59,7 +61,7 @@ class Reader(ExitStack):
 
     def __init__(self, monkeypatch):
         super().__init__()
-        self.monkeypatch, self.variables = monkeypatch, {}
+        self.monkeypatch, self.variables = monkeypatch, {"__name__": "example"}
 
     def c(self, code):
         subprocess.run(["gcc", "-std=c99", "-Werror", "-fsyntax-only", "-xc", "-"], input=code, text=True, check=True)
@@ -95,12 +97,15 @@ class Reader(ExitStack):
                 pytest.fail(f"No test runs {words}")
 
 
-@pytest.mark.filterwarnings("ignore")
+@pytest.mark.filterwarnings("ignore", "error::UserWarning:sb3_td3x.*", "error::UserWarning:example")
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_examples_run(page, tmp_path, monkeypatch):
+def test_examples_run_and_train_without_a_warning(page, tmp_path, monkeypatch):
     def cut_short(learn):
         def short(model, steps, *arguments, **options):
-            return learn(model, min(steps, MOST_STEPS), *arguments, **options)
+            before, model.learning_starts = model._n_updates, min(model.learning_starts, WARM_UP)
+            learn(model, min(steps, MOST_STEPS), *arguments, **options)
+            assert model._n_updates > before
+            return model
 
         return short
 
@@ -127,6 +132,12 @@ def test_whole_way_from_logs_to_an_onnx_file_that_runs_without_torch(tmp_path):
     assert returns["Hand-written"] < returns["Offline"] < returns["Online"]
     assert returns["Online"] > -200
     assert returns["Exported"] == pytest.approx(returns["Online"], abs=2)
+
+
+def test_readme_links_to_every_page_and_to_nothing_that_is_missing():
+    linked = {ROOT / name for name in re.findall(r"\]\((?!https:)([^)#]+)", (ROOT / "README.md").read_text())}
+    assert [path for path in linked if not path.exists()] == []
+    assert {page.stem for page in set(ROOT.glob("docs/*.md")) - linked} == {"api", "changelog", "index"}
 
 
 def test_tables_in_the_pages_are_current():
