@@ -74,8 +74,9 @@ $(SB3_SOURCE): | $(BIN)/python
 
 # Other platforms, emulated on x86-64 Linux. CI does not run these. CONTRIBUTING.md says what they need.
 PLATFORMS_DIR ?= build/platforms
-WINDOWS_TESTS ?= tests/persistence tests/callbacks/test_resume.py tests/engines/test_kernels.py
-ARM_TESTS ?= tests/engines/test_kernels.py
+KERNEL_TESTS := tests/engines/test_kernels.py tests/engines/test_arithmetic.py
+WINDOWS_TESTS ?= tests/persistence tests/callbacks/test_resume.py $(KERNEL_TESTS)
+ARM_TESTS ?= $(KERNEL_TESTS)
 
 .PHONY: test-windows test-arm test-cortex
 
