@@ -32,6 +32,10 @@ def normal(*shape, seed=0):
     return np.random.default_rng(seed).standard_normal(shape, np.float32)
 
 
+def unary(function):
+    return lambda a, _: function(a)
+
+
 KERNELS = {  # Torch's way to reach each kernel, and its NumPy version.
     Function.ADD: (torch.add, np.add),
     Function.SUBTRACT: (torch.sub, np.subtract),
@@ -46,7 +50,7 @@ KERNELS = {  # Torch's way to reach each kernel, and its NumPy version.
     Function.WHERE: (lambda a, b: torch.where(a < 0, a, b), lambda a, b: np.where(a < 0, a, b)),
     Function.CLAMP: (lambda a, b: a.clamp(b, b + 1), lambda a, b: np.clip(a, b, b + 1)),
 } | {
-    Function[name.upper()]: (lambda a, _, f=getattr(torch, name): f(a), lambda a, _, f=getattr(np, name): f(a))
+    Function[name.upper()]: (unary(getattr(torch, name)), unary(getattr(np, name)))
     for name in ("abs", "sqrt", "floor", "tanh", "exp", "log", "log1p", "expm1", "sin", "cos", "round")
 }
 EDGES = np.float32([0, 1, -1, 0.5, 1.5, 2.5, 88, -80, 200, -200, np.inf, -np.inf, np.nan])

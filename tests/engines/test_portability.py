@@ -22,7 +22,7 @@ LAYOUTS = {
     "avx2": {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": AVX2},
     "generic": {"NUMBA_CPU_NAME": "generic", "NUMBA_CPU_FEATURES": ""},
 }
-FILES = ("tests/engines/test_kernels.py", "tests/engines/test_arithmetic.py")
+FILES = [f"tests/engines/test_{name}.py" for name in ("kernels", "arithmetic", "convolution")]
 LOAD = "from sb3_td3x.engines.compiled.kernels import team; print(team.__file__)"
 WIDE = {"policy_kwargs": {"net_arch": [200, 150]}, "batch_size": 128}  # Enough work for two threads.
 

@@ -6,5 +6,7 @@
 ``stack``                 calls of the MLPs as autograd functions, and their optimiser's step
 ``networks``              what a procedure calls in place of the actor and the critics
 ``recorder``              turns a procedure into one program, with ``lowering`` and ``tape``
+``extraction``            features extractors in a recording
+``convolution``           the layers of SB3's CNN on the kernels
 ``engine``, ``predictor`` the two ways in
 """

@@ -2,13 +2,14 @@
 
 import copy
 from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
-from stable_baselines3.common.torch_layers import NatureCNN
 from torch import Tensor, nn
 
 from sb3_td3x.engines import inner
+from sb3_td3x.engines.compiled.convolution import KernelLayers, is_stock_cnn
 from sb3_td3x.engines.compiled.extraction import Extraction
 from sb3_td3x.engines.compiled.recorder import Recorder
 from sb3_td3x.engines.compiled.stack import Call, Stack
@@ -37,6 +38,7 @@ class _Network:
         self._mlps = trainable.targets if is_target else trainable.mlps
         self._weights = self._mlps.parameters()
         self._n_actions = stack.tables.layers[0].n_in - self._mlps.n_features
+        self._layers = KernelLayers() if is_stock_cnn(module.features_extractor) else nullcontext()
         # A procedure may add a hook or swap a parameter for the length of one call.
         self._watch = Watch(networks if self._mlps.shapes is None else [module], [], ATTRIBUTES)
 
@@ -59,10 +61,8 @@ class _Network:
         return [_as_matrix(given[key]) for key in shapes]
 
     def _extract(self, observations: Any) -> Tensor:
-        extractor = self._module.features_extractor
-        if type(extractor) is NatureCNN and observations.ndim == 4:  # Convolutions are faster on pixels in this order.
-            observations = observations.contiguous(memory_format=torch.channels_last)
-        return self._module.extract_features(observations, extractor)
+        with self._layers:
+            return self._module.extract_features(observations, self._module.features_extractor)
 
     def _features(self, observations: Any, learns: bool) -> Tensor:
         if self._stack.recorder is not None and self._mlps.shapes is None:

@@ -4,6 +4,7 @@
 ``product``                 one matrix product that skips zeros
 ``elementwise``             activations, Adam and Polyak averaging
 ``passes``                  passes over whole networks
+``patches``                 convolutions
 ``arithmetic``              what a recording needs between the networks
 ``interpreter``             one thread's share of an instruction
 ``team``                    the entry point, which runs a program and hands its shares to threads

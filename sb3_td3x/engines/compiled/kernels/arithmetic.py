@@ -11,7 +11,7 @@ import numpy as np
 
 from sb3_td3x.engines.compiled.kernels.elementwise import exp, tanh
 from sb3_td3x.engines.compiled.kernels.memory import FLOAT, floats, helper, kernel, portion, summing_kernel, unpack
-from sb3_td3x.engines.compiled.kernels.vectors import LANES, copy_vector
+from sb3_td3x.engines.compiled.kernels.vectors import LANES, copy_values
 
 f32 = np.float32
 BLOCK = 512  # A number that stands for a whole operand is written out this many times.
@@ -161,7 +161,7 @@ def copy(arguments: int, part: int, parts: int) -> None:
             if out_k == FLOAT and a_k == FLOAT and n_k >= LANES:
                 for k in range(0, n_k, LANES):  # The last vector overlaps the one before.
                     offset = min(k, n_k - LANES) * FLOAT
-                    copy_vector(target + offset, source + offset)
+                    copy_values(LANES, target + offset, source + offset)
             elif out_k == FLOAT and a_k == 0:
                 value = floats(source)[0]
                 for k in range(n_k):

@@ -2,7 +2,7 @@
 
 import math
 
-from sb3_td3x.engines.compiled.kernels import arithmetic, elementwise, passes
+from sb3_td3x.engines.compiled.kernels import arithmetic, elementwise, passes, patches
 from sb3_td3x.engines.compiled.kernels.memory import floats, kernel, portion, unpack
 from sb3_td3x.engines.compiled.kernels.records import INSTRUCTION, PARAMETER, Op, instruction_at, parameter_at
 
@@ -37,6 +37,8 @@ def run_share(address: int, share: int, shares: int) -> bool:
             passes.step(arguments, part, parts)
         elif op == Op.MOVE_LAYERS:
             passes.move_layers(arguments, part, parts)
+        elif Op.CONVOLVE <= op <= Op.CORRELATE:
+            patches.convolve(op, arguments, part, parts)
         elif op == Op.COUNT_STEPS:  # This precedes the shares of a step, which all read the counts.
             parameters, count = unpack(arguments, 2)
             for index in range(count):

@@ -42,6 +42,7 @@ def pointer_to(target: types.Type) -> Any:
 
 
 floats = pointer_to(types.CPointer(types.float32))
+integers = pointer_to(types.CPointer(types.int64))
 words = pointer_to(types.CPointer(types.uint64))
 
 

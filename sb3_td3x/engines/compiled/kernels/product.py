@@ -31,7 +31,7 @@ from sb3_td3x.engines.compiled.kernels.vectors import (
     HAS_LARGE_CACHE,
     LANES,
     add_outer,
-    copy_vector,
+    copy_values,
     count_bits,
     load_block,
     lowest_bit,
@@ -119,7 +119,7 @@ def _pack(tile: int, b: Matrix) -> None:
         for k in range(b.rows):
             for next_j in range(0, b.columns, LANES):
                 j = min(next_j, b.columns - LANES)
-                copy_vector(tile + k * TILE_STRIDE + j * FLOAT, at(b, k, j))
+                copy_values(LANES, tile + k * TILE_STRIDE + j * FLOAT, at(b, k, j))
     elif b.row_stride == FLOAT and min(b.rows, b.columns) >= 4:
         side = LANES if min(b.rows, b.columns) >= LANES else 4
         for next_j in range(0, b.columns, side):

@@ -23,6 +23,10 @@ class Op(IntEnum):
     COUNT_STEPS = auto()
     ADAM = auto()
     MOVE_TENSOR = auto()
+    # On images: see ``patches``.
+    CONVOLVE = auto()
+    SPREAD = auto()
+    CORRELATE = auto()
     # On other tensors: see ``arithmetic``.
     NORMALIZE = auto()
     COPY = auto()
@@ -63,6 +67,15 @@ LAYER = np.dtype(
 # these, in which ``inputs`` and ``outputs`` hold the gradients with respect to them.
 MATRICES = np.dtype(_integers("inputs", "outputs", "standardized", "gains"))
 
+# ``count`` images give ``height`` x ``width`` patches each, whose corners are the three steps apart, in bytes.
+# ``offsets`` lists where a patch's pieces, of ``piece`` values each, lie from its corner. ``weight`` and ``outputs``
+# are contiguous, with a row for each unit and for each patch. ``scratch`` has a chunk of patches for each thread.
+CONVOLUTION = np.dtype(
+    _integers("images", "weight", "bias", "outputs", "scratch", "count", "height", "width", "n_in", "n_out")
+    + _integers("image_step", "y_step", "x_step", "offsets", "piece", "has_zeros")
+)
+
+convolution_at = pointer_to(from_dtype(CONVOLUTION))
 instruction_at = pointer_to(from_dtype(INSTRUCTION))
 settings_at = pointer_to(from_dtype(ADAM_SETTINGS))
 parameter_at = pointer_to(from_dtype(PARAMETER))

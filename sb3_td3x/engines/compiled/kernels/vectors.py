@@ -111,13 +111,22 @@ def add_outer(_: Any, block: Any, row: Any, column: Any, stride: Any, rows: Any)
     return block(block, types.int64, types.int64, types.int64, types.int64), emit
 
 
-@intrinsic
-def copy_vector(_: Any, target: Any, source: Any) -> Any:
-    def emit(_context: Any, builder: Any, _: Any, values: Any) -> None:
-        vector = builder.load(_pointer(builder, values[1], 0), align=FLOAT)
-        builder.store(vector, _pointer(builder, values[0], 0), align=FLOAT)
+def _mover(adds: bool) -> Any:
+    @intrinsic(prefer_literal=True)
+    def move(_: Any, count: Any, target: Any, source: Any) -> Any:
+        def emit(_context: Any, builder: Any, _: Any, values: Any) -> None:
+            kind = ir.VectorType(ir.FloatType(), count.literal_value)
+            to, start = (_pointer(builder, address, 0, kind) for address in values[1:])
+            vector = builder.load(start, align=FLOAT)
+            builder.store(builder.fadd(builder.load(to, align=FLOAT), vector) if adds else vector, to, align=FLOAT)
 
-    return types.void(types.int64, types.int64), emit
+        return types.void(count, types.int64, types.int64), emit
+
+    return move
+
+
+# ``target[:count] = source[:count]`` and ``+=``, given ``(count, target, source)`` with a constant count.
+copy_values, add_values = _mover(adds=False), _mover(adds=True)
 
 
 @intrinsic
