@@ -14,6 +14,7 @@ from sb3_td3x.memory import memory_limit
 
 INDEX = "data"  # The JSON member. Tools such as the Hugging Face Hub's look for SB3's name.
 ZIP_START, ZIP_END, END_SIZE = b"PK\x03\x04", b"PK\x05\x06", 22
+MOST_EXPANSION, SMALL = 100, 2**26  # A zip that someone has compressed may unpack to this many times its size, or bytes.
 PIECE = 2**20  # Bytes at a time, so that no array is held twice.
 
 
@@ -55,6 +56,12 @@ class Archive:
             if any(member.header_offset for member in self._zip.filelist[:1]):  # A cut can end in a zip inside ours.
                 raise FileError(f"{name} {_why_unreadable(file, is_other_zip=True)}.")
             raise FileError(f"{name} is corrupt, or no saved model or buffer: it has no member {INDEX!r}.")
+        unpacked = sum(member.file_size for member in self._zip.filelist)
+        if unpacked > max(MOST_EXPANSION * file.seek(0, io.SEEK_END), SMALL):
+            raise FileError(
+                f"{name} is corrupt, or compressed too far: it would unpack to over {MOST_EXPANSION} times its size. "
+                "If you trust it, zip it again without compression."
+            )
 
     def require_memory(self, size: int) -> None:
         if size > self._limit:

@@ -8,7 +8,7 @@ def members_of(path):
         return {name: archive.read(name) for name in archive.namelist()}
 
 
-def write_zip(path, members):
-    with zipfile.ZipFile(path, "w") as archive:
+def write_zip(path, members, compression=zipfile.ZIP_STORED):
+    with zipfile.ZipFile(path, "w", compression) as archive:
         for name, content in members.items():
             archive.writestr(name, content)

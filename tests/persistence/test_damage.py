@@ -2,6 +2,7 @@
 
 import json
 import sys
+from zipfile import ZIP_DEFLATED
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from sb3_td3x import TD3X
+from tests.persistence.archives import members_of, write_zip
 from tests.support import ROOT, python, same_weights, small, stored
 
 OLD = ROOT / "tests/data/format1/plain"
@@ -58,6 +60,15 @@ def test_flipped_bit_is_called_corrupt_or_changes_nothing(tmp_path, folders, ver
         original = OPENERS[name](folders[version] / name)
         assert same_weights(model, original)
         np.testing.assert_array_equal(stored(model), stored(original))
+
+
+def test_compressed_file_opens_unless_it_would_unpack_too_far(tmp_path, folders):
+    members = members_of(folders[2] / "model.zip")
+    write_zip(path := tmp_path / "model.zip", members, ZIP_DEFLATED)
+    assert same_weights(TD3X.load(path), TD3X.load(folders[2] / "model.zip"))
+    write_zip(path, members | {"data": members["data"] + b" " * 2**26}, ZIP_DEFLATED)
+    with pytest.raises(ValueError, match="compressed too far"):
+        TD3X.load(path)
 
 
 def test_optimiser_state_that_does_not_fit_is_refused(tmp_path):
