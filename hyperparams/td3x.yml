@@ -17,6 +17,7 @@ default: &default
   recency_bias: 2
   normalize_rewards: true
   saturation_penalty: 0.001
+  saturation_limit: .inf
   policy_kwargs: >-
     dict(net_arch=dict(pi=[128, 128], qf=[160, 160, 160]), activation_fn=nn.ELU,
     normalize_observations=True, critic_forecasts=True)

@@ -13,6 +13,7 @@ default: &paper
   target_policy_noise: 0.2
   target_noise_clip: 0.5
   exploration_noise: 0.1
+  saturation_limit: .inf
   policy_kwargs:
     net_arch: [400, 300]
 

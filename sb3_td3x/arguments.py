@@ -13,6 +13,7 @@ import torch
 from gymnasium import spaces
 from gymnasium.vector import VectorEnv
 from pydantic import Field, InstanceOf
+from stable_baselines3 import HerReplayBuffer
 from stable_baselines3.common.noise import NormalActionNoise, OrnsteinUhlenbeckActionNoise, VectorizedActionNoise
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import GymEnv, TrainFrequencyUnit
@@ -85,6 +86,8 @@ def _check_buffer(settings: Settings) -> None:
     _check_keywords("replay_buffer_kwargs", settings.replay_buffer_kwargs or {}, kind or the_default_buffer)
     if settings.prioritized_replay == "lap" and kind is not None:
         raise ValueError(f"prioritized_replay='lap' needs the default buffer, not {kind.__name__}. Use 'pal'.")
+    if settings.background_updates and kind is not None and issubclass(kind, HerReplayBuffer):
+        raise ValueError("background_updates cannot use HerReplayBuffer, which would call the env from another thread.")
     if settings.history > 1 and kind is not None:
         raise ValueError(f"history={settings.history} needs the default buffer, not {kind.__name__}.")
     for name, default in (("n_steps", 1), ("recency_bias", 0)):

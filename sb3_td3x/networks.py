@@ -119,6 +119,12 @@ class Actor(SquashedPolicy):
         return super()._get_constructor_parameters() | {name: getattr(self, name) for name in own}
 
 
+def ends_in_tanh(actor: nn.Module) -> bool:
+    """Whether this is our actor, with its last two layers as they were built."""
+    layers = actor.mu if type(actor) is Actor else None
+    return isinstance(layers, nn.Sequential) and [*map(type, layers)][-2:] == [nn.Linear, nn.Tanh]
+
+
 class Critics(BaseModel):
     """``n_critics`` Q-networks on one features extractor. The other arguments are the actor's.
 

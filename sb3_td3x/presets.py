@@ -1,5 +1,6 @@
-"""Named sets of constructor arguments: the methods of the TD3 paper, and one that learns sooner."""
+"""Named sets of constructor arguments: the TD3 paper's methods, one that learns sooner, and one for real plants."""
 
+import math
 from typing import Any
 
 from stable_baselines3.common.utils import LinearSchedule
@@ -19,6 +20,7 @@ PAPER = {
     "target_policy_noise": 0.2,
     "target_noise_clip": 0.5,
     "exploration_noise": 0.1,
+    "saturation_limit": math.inf,
     "policy_kwargs": LAYERS,
 }
 NO_DELAY = {"policy_delay": 1}
@@ -44,6 +46,17 @@ STRONG = {
         "critic_forecasts": True,
     },
 }
+FROM_LOGS = STRONG | {  # The same networks, so that it can take over a policy that ``strong`` trained in a simulator.
+    "learning_rate": 1e-3,
+    "critic_learning_rate": 5e-4,
+    "learning_starts": 1000,
+    "gamma": 0.98,
+    "exploration_noise": 0.06,
+    "target_policy_noise": 0.06,
+    "target_noise_clip": 0.15,
+    "saturation_penalty": 0.0,
+    "trust_radius": 0.05,
+}
 
 CHANGES: dict[str, dict[str, Any]] = {
     "paper": {},
@@ -54,6 +67,7 @@ CHANGES: dict[str, dict[str, Any]] = {
     "ddqn_ac": {**ONE_CRITIC, "target_rule": "double_dqn"},
     "dq_ac": {"target_rule": "double_q"},
     "strong": STRONG,
+    "from_logs": FROM_LOGS,
 }
 
 

@@ -1,15 +1,18 @@
 """How far a run has come, and its log."""
 
+import threading
 import time
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, override
 
 from stable_baselines3.common.logger import Logger, TensorBoardOutputFormat, configure
 from stable_baselines3.common.utils import configure_logger
 
+from sb3_td3x.errands import Errands
 from sb3_td3x.settings import Settings
 
 LONG_EPISODE = 1000  # For the log, this many steps of an env count as an episode, even if none ends.
@@ -53,9 +56,12 @@ class Log:
         self._logger: Logger | None = None
         self.is_custom = False
         self.written_at = 0  # A timestep.
+        self._deferred: tuple[threading.Thread, Logger] | None = None
 
     @property
     def logger(self) -> Logger:
+        if self._deferred is not None and threading.current_thread() is self._deferred[0]:
+            return self._deferred[1]
         if self._logger is None:  # SB3 makes it in learn(), but train() may come first.
             self._logger = configure_logger(self._settings.verbose)
         return self._logger
@@ -91,9 +97,21 @@ class Log:
         for table, values in zip(tables, kept, strict=True):
             table.update(values)
 
+    @contextmanager
+    def deferring(self, errands: Errands, thread: threading.Thread) -> Iterator[None]:
+        """SB3's logger serves one thread. What this other one records is left for that one."""
+        stand_in, logger = Logger(None, []), self.logger
+        for name in ("record", "record_mean", "dump", "log"):
+            setattr(stand_in, name, partial(errands.leave, getattr(logger, name)))
+        try:
+            self._deferred = thread, stand_in
+            yield
+        finally:
+            self._deferred = None
+
     def is_overdue(self, timestep: int, log_interval: int, n_envs: int) -> bool:
         return timestep - self.written_at > log_interval * LONG_EPISODE * n_envs
 
     @override
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_logger": None, "is_custom": False}
+        return vars(self) | {"_logger": None, "is_custom": False, "_deferred": None}

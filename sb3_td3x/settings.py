@@ -45,6 +45,7 @@ def _must_be(description: str, **limits: Any) -> Any:
 
 _Numeric = BeforeValidator(_no_text_or_flag)
 Count = Annotated[int, _must_be("a whole number of at least 1", ge=1), _Numeric]  # 1e6 will do for a million.
+Span = Annotated[int, _must_be("a whole number from 1 to 10,000", ge=1, le=10_000), _Numeric]  # Of steps.
 CountOrZero = Annotated[int, _must_be("a whole number of at least 0", ge=0), _Numeric]
 CountOrAll = Annotated[int, _must_be("a whole number of at least -1", ge=-1), _Numeric]
 Size = Annotated[float, _must_be("a finite number of at least 0", ge=0, allow_inf_nan=False), _Numeric]
@@ -114,7 +115,7 @@ class Settings:
     optimize_memory_usage: Flag = field(
         default=False, doc="store each observation once, which halves the buffer and slows it a little"
     )
-    n_steps: Count = field(default=1, doc="the number of rewards to sum before the target's value takes over")
+    n_steps: Span = field(default=1, doc="the number of rewards to sum before the target's value takes over")
     policy_delay: Count = field(
         default=2, doc="the number of critic updates for each update of the actor and the targets"
     )
@@ -152,12 +153,26 @@ class Settings:
     saturation_penalty: Size = field(
         default=0.0, doc="the weight, in the actor's loss, of the mean square of its outputs before tanh"
     )
+    saturation_limit: Limit = field(
+        default=4.0, doc="the size beyond which those outputs are pushed back, so that no actor sticks. inf for none."
+    )
     exploration_correlation: Share = field(
         default=0.0, doc="how much of ``exploration_noise`` carries over to the next step, from 0 to 1"
     )
     recency_bias: Size = field(default=0.0, doc="how strongly replay favours new transitions. At 0 it is uniform.")
-    history: Count = field(
+    history: Span = field(
         default=1, doc="how many of the last observations the networks see, with the actions between them"
+    )
+    action_smoothness: Size = field(
+        default=0.0, doc="the weight, in the actor's loss, of the mean square of its change from one step to the next"
+    )
+    trust_radius: Annotated[Limit | None, _must_be("a number of at least 0, or None")] = field(
+        default=None,
+        doc="how far online learning lets the scaled action stray from a slowly moving anchor. "
+        "None for 0.05 after ``learn_offline`` and otherwise no limit, and inf for no limit.",
+    )
+    background_updates: Flag = field(
+        default=False, doc="whether ``learn`` updates on another thread, so that a real-time env never waits"
     )
 
     @override

@@ -2,7 +2,7 @@
 
 import random
 import warnings
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from pathlib import Path
 from typing import Any, override
 
@@ -16,6 +16,7 @@ from stable_baselines3.common.vec_env import VecEnv
 from sb3_td3x.acting import Acting
 from sb3_td3x.algorithm.learner import Learner
 from sb3_td3x.arguments import check_together
+from sb3_td3x.background import Background
 from sb3_td3x.collect.collector import Collector
 from sb3_td3x.collect.exploration import Explorer
 from sb3_td3x.engines.selection import TrainingBinding
@@ -48,6 +49,7 @@ class State:
         self.collector = Collector(settings, self.task, self.progress, self.store, self.rng)
         self.acting = Acting(settings)
         self.cleanups: ExitStack | None = None  # Those of the call of learn() that is running.
+        self.background: Background | None = None  # That call's updates, if they have a thread.
 
         self.is_loaded = False
         self.loaded_from: Path | None = None  # The model's file, until a buffer is loaded too.
@@ -86,6 +88,10 @@ class State:
             self.store.follow_settings()
             return (policy if torch.get_default_dtype() == torch.float32 else policy.float()).to(task.device)
 
+    def still(self) -> AbstractContextManager[None]:
+        """A context in which no other thread of ours changes the networks or the buffer."""
+        return nullcontext() if self.background is None else self.background.paused()
+
     def prepare_updates(self, networks: Networks) -> TrainingBinding:
         self.store.require_samples()
         self.statistics.begin_training()
@@ -102,6 +108,8 @@ class State:
     def enter(self, env: VecEnv, policy: BasePolicy, carry_on: bool) -> None:
         self.statistics.begin_training()
         self.store.prepare(normalizer_of(policy))
+        if not self.store.count():  # The critics have yet to see this plant.
+            self.learner.trust_region.updates = 0
         self.collector.enter(env, carry_on, self._is_resuming)
         self._is_resuming = False
         self.restore_generators(carry_on)
@@ -113,8 +121,10 @@ class State:
         random.setstate(saved["random"])
         np.random.set_state(saved["numpy"])
         torch.set_rng_state(torch.from_numpy(saved["torch"]))
-        for name in SCHEDULED:
-            if isinstance(schedule := getattr(self.settings, name), TabulatedSchedule) and not schedule.is_exact:
+        schedules = [(name, getattr(self.settings, name)) for name in SCHEDULED]
+        schedules += [("rule_kwargs", value) for value in (self.settings.rule_kwargs or {}).values()]
+        for name, schedule in schedules:
+            if isinstance(schedule, TabulatedSchedule) and not schedule.is_exact:
                 warnings.warn(
                     f"The resumed run is not exact: {name} goes on from a table of its schedule, which is close to it. "
                     f"Pass {name} to load_checkpoint() again, or trust=True.",
@@ -169,7 +179,7 @@ class State:
 
     @override
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"cleanups": None}
+        return vars(self) | {"cleanups": None, "background": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)

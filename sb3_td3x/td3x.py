@@ -11,6 +11,7 @@ from stable_baselines3.common.type_aliases import MaybeCallback
 
 from sb3_td3x.arguments import AnyEnv, Arguments, describe_arguments, spelt_out
 from sb3_td3x.contract.files import FileContract, on_class_only
+from sb3_td3x.contract.hooks import between_updates
 from sb3_td3x.export import writer
 from sb3_td3x.offline import datasets, logs, transitions
 from sb3_td3x.persistence.files import PathOrFile
@@ -37,11 +38,13 @@ class TD3X(FileContract):
         super().__init__(arguments)
 
     @property
+    @between_updates
     def engine_name(self) -> str:
         """The engine that the next update will run on: "compiled" or "autograd"."""
         return self._state.learner.bind(self._networks()).name
 
     @property
+    @between_updates
     def engine_reason(self) -> str:
         """Why it is that engine, and on the compiled one, whether the rule is replayed or why not."""
         return self._state.learner.reason(self._state.learner.bind(self._networks()))
@@ -74,6 +77,7 @@ class TD3X(FileContract):
         return self
 
     @override
+    @between_updates
     def train(self, gradient_steps: int, batch_size: int = 100) -> None:
         """Make some updates from the replay buffer. ``learn`` calls this after each rollout.
 
@@ -107,6 +111,7 @@ class TD3X(FileContract):
 
     # Logged data in, and a policy out
 
+    @between_updates
     def add_transitions(
         self,
         observations: Any,
@@ -127,6 +132,7 @@ class TD3X(FileContract):
         log = transitions.Log(observations, actions, rewards, next_observations, terminations, truncations)
         transitions.add(log, self._state.task, self._state.store, self._state.statistics, self.policy)
 
+    @between_updates
     def add_log(
         self,
         source: logs.Source,
@@ -166,20 +172,23 @@ class TD3X(FileContract):
         reset_num_timesteps: bool = True,
         progress_bar: bool = False,
         *,
-        bc_alpha: float = 2.5,
+        bc_alpha: float | None = None,
     ) -> Self:
-        """Train on the buffer alone, with TD3+BC (Fujimoto and Gu, 2021). The env is not stepped.
+        """Train on the buffer alone. The env is not stepped.
 
+        The actor copies the logged actions, and departs from them only as far as the log has explored.
         Callbacks, schedules and logs count each update as a timestep. The other arguments are those of ``learn``.
 
         :param gradient_steps: the number of updates
         :param log_interval: the number of updates between logs
-        :param bc_alpha: the weight of the critic's value beside cloning the logged actions. At 0 the actor only clones.
+        :param bc_alpha: a number for TD3+BC (Fujimoto and Gu, 2021) instead: the weight of the critic's value beside
+            cloning. That paper uses 2.5.
         """
-        with self._state.learner.cloning(bc_alpha):
+        with self._state.learner.offline(bc_alpha):
             self._learn_offline(gradient_steps, callback, log_interval, tb_log_name, reset_num_timesteps, progress_bar)
         return self
 
+    @between_updates
     def export(self, path: str | os.PathLike[str]) -> None:
         """Write one file that maps raw float32 observations to actions in the env's units.
 
@@ -233,6 +242,7 @@ class TD3X(FileContract):
         return cls._from_file(path, env, device, custom_objects, kwargs, print_system_info, force_reset, trust, False)
 
     @override
+    @between_updates
     def save_replay_buffer(self, path: PathOrFile) -> None:
         """Write the buffer. A failed save leaves the old file whole.
 
@@ -241,6 +251,7 @@ class TD3X(FileContract):
         self._state.save_buffer(path)
 
     @override
+    @between_updates
     def load_replay_buffer(self, path: PathOrFile, truncate_last_traj: bool = True, *, trust: bool = False) -> None:
         """Open a buffer saved by TD3X or SB3, or a checkpoint's, and fit it to this model's settings and envs.
 

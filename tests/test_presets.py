@@ -6,23 +6,30 @@ import pytest
 import torch
 import yaml
 
-from sb3_td3x import TD3X, preset
+from sb3_td3x import TD3X, Rule, preset
 from sb3_td3x.presets import CHANGES
-from tests.support import ROOT, Draws, Ledger, same_weights, set_layer, small, weights
+from tests.support import ROOT, Ledger, same_weights, set_layer, small, weights
+
+
+class Shifted(Rule):
+    """Smoothing adds 0.2."""
+
+    replayable = True
+
+    def randn_like(self, like):
+        return torch.ones_like(like)
 
 
 def linear(name, engine):
     """Actors: 0.2 and, where there is a second, -0.4. Their targets: 0.6. Target critics: 10 + 4a and 13 - 4a."""
     settings = preset(name)
     settings["policy_kwargs"]["net_arch"] = []
-    model = small(Ledger(), **settings | {"buffer_size": 10, "gamma": 0.5, "engine": engine}).learn(1)
+    model = small(Ledger(), **settings | {"buffer_size": 10, "gamma": 0.5, "engine": engine}, rule=Shifted).learn(1)
     for key, action in {"actor": 0.2, "second_actor": -0.4, "actor_target": 0.6, "second_actor_target": 0.6}.items():
         if hasattr(model.policy, key):
             set_layer(getattr(model.policy, key).mu, [0.0, 0, 0], float(np.arctanh(action)))
     for network, slope, offset in zip(model.critic_target.q_networks, (4.0, -4.0), (10.0, 13.0), strict=False):
         set_layer(network, [0, 0, 0, slope], offset)
-    model._rng = Draws(1.0)  # Smoothing adds 0.2.
-    model._rng.random = np.zeros
     return model
 
 
@@ -37,7 +44,7 @@ NEXT_VALUES = {
 }
 
 
-@pytest.mark.parametrize("name", [name for name in CHANGES if name != "strong"])
+@pytest.mark.parametrize("name", [name for name in CHANGES if name not in ("strong", "from_logs")])
 def test_target_worked_by_hand(name, engine):
     model = linear(name, engine)
     for network in model.critic.q_networks:

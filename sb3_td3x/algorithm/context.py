@@ -4,7 +4,7 @@ import functools
 import inspect
 from annotationlib import Format, get_annotations
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -21,7 +21,11 @@ class Options(NamedTuple):
     target_rule: str = "clipped_double_q"
     prioritized_replay: str | None = None
     penalizes_saturation: bool = False
-    clones: bool = False  # During offline learning.
+    limits_saturation: bool = False
+    smooths_actions: bool = False
+    # What the actor is tied to. Offline it is the logged actions, by TD3+BC's loss or within a radius.
+    anchor: Literal["td3_bc", "log", "target", None] = None
+    holds_actor: bool = False  # Only the critics learn.
     forecast_keys: tuple[str | None, ...] = ()  # The parts of an observation whose change the critics forecast.
 
 
@@ -30,10 +34,14 @@ class Numbers[Number](NamedTuple):
 
     gamma: Number
     tau: Number
+    actor_tau: Number  # Far smaller than tau while the actor's target is its anchor.
     target_policy_noise: Number
     target_noise_clip: Number
     saturation_penalty: Number
+    saturation_limit: Number
+    action_smoothness: Number
     bc_alpha: Number
+    trust_radius: Number
 
 
 @dataclass
@@ -45,6 +53,7 @@ class Context:
     options: Options
     numbers: Numbers[Tensor]
     actor_index: int = 0
+    successors: Observations = None  # One step after the batch's observations, where n-step returns look further.
     results: dict[str, Tensor] = field(default_factory=dict)  # Scalars for the log, and arrays for the learner.
 
 

@@ -1,5 +1,6 @@
 """Runs of updates: when they may begin, their learning rates and batches, and what they count and log."""
 
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, override
@@ -9,13 +10,14 @@ import torch
 from stable_baselines3.common.type_aliases import Schedule
 from stable_baselines3.common.utils import update_learning_rate
 
-from sb3_td3x.algorithm import metrics
+from sb3_td3x.algorithm import metrics, trust
 from sb3_td3x.algorithm.context import Numbers, Options
 from sb3_td3x.algorithm.reward_scale import RewardScale
+from sb3_td3x.algorithm.trust import TrustRegion
 from sb3_td3x.algorithm.update import Results, Update, claims_replay
-from sb3_td3x.engines import Engine
+from sb3_td3x.engines import Engine, Pair
 from sb3_td3x.engines.selection import TrainingBinding
-from sb3_td3x.networks import Actor
+from sb3_td3x.networks import Actor, ends_in_tanh
 from sb3_td3x.observations.normalizer import vector_shapes
 from sb3_td3x.policies import Networks
 from sb3_td3x.progress import Log, Progress
@@ -31,6 +33,13 @@ def has_second_actor(networks: Networks) -> bool:
     return vars(networks.policy).get("two_actors", False)
 
 
+def _pairs(networks: Networks) -> list[Pair]:
+    """The actors and last the critics, each with its target."""
+    policy = networks.policy
+    second = [(policy.second_actor, policy.second_actor_target)] if has_second_actor(networks) else []
+    return [(networks.actor, networks.actor_target), *second, (networks.critic, networks.critic_target)]
+
+
 class Learner:
     def __init__(
         self, settings: Settings, progress: Progress, log: Log, store: Store, rng: np.random.Generator
@@ -38,7 +47,10 @@ class Learner:
         self._settings, self._progress, self._log, self._store, self._rng = settings, progress, log, store, rng
         self.n_updates = 0
         self.reward_scale = RewardScale()
-        self.bc_alpha: float | None = None  # Set during offline learning.
+        self.trust_region = TrustRegion()
+        self._is_offline = False
+        self._bc_alpha: float | None = None  # Offline, if TD3+BC was asked for.
+        self._has_tanh = False  # Whether the bound actor ends in Linear and Tanh.
         self._binding: TrainingBinding | None = None
         self._update: Update | None = None
         self._rule_state: dict[str, Any] = {}  # From a file, until there is an update to take it.
@@ -72,15 +84,18 @@ class Learner:
         policy, choice, earlier = networks.policy, self._settings.engine, self._binding
         if has_second_actor(networks) != (self._settings.target_rule == "double_q"):
             raise ValueError(FIXED_RULE)
-        pairs: list[Any] = [(networks.actor, networks.actor_target), (networks.critic, networks.critic_target)]
-        if has_second_actor(networks):
-            pairs.insert(1, (policy.second_actor, policy.second_actor_target))
+        pairs = _pairs(networks)
         if earlier is not None and earlier.fits(choice, policy, pairs):
             return earlier
         self._binding = binding = TrainingBinding(choice, policy, pairs)
+        self._has_tanh = all(ends_in_tanh(actor) for actor, _ in pairs[:-1])
         if self._settings.verbose >= 1 and (earlier is None or earlier.reason != binding.reason):
             print(f"Using the {binding.name} engine: {self.reason(binding)}")
         return binding
+
+    def load_engine(self, networks: Networks) -> None:
+        """Do now what would make the first update slow."""
+        self.bind(networks).updating()
 
     def reason(self, binding: TrainingBinding) -> str:
         """Whether a rule can be recorded shows at its first update."""
@@ -93,13 +108,18 @@ class Learner:
         return f"{binding.reason}; {rule.__name__} {way}"
 
     @contextmanager
-    def cloning(self, bc_alpha: float) -> Iterator[None]:
-        """Give the actor's loss its cloning term. This is state, so that a subclass's ``train`` needs no argument."""
-        self.bc_alpha = checked("bc_alpha", Size, bc_alpha)
+    def offline(self, bc_alpha: float | None) -> Iterator[None]:
+        """Tie the actor to the logged actions. This is state, so that a subclass's ``train`` needs no argument."""
+        self._bc_alpha = None if bc_alpha is None else checked("bc_alpha", Size, bc_alpha)
         try:
+            self._is_offline = True
             yield
         finally:
-            self.bc_alpha = None
+            self._is_offline, self._bc_alpha = False, None
+
+    def trust_radius(self) -> float | None:
+        """That of the online trust region, if there is one."""
+        return None if self._is_offline else self.trust_region.radius(self._settings.trust_radius)
 
     def set_rates(
         self, optimizers: Sequence[torch.optim.Optimizer], critics: torch.optim.Optimizer, schedule: Schedule
@@ -110,6 +130,10 @@ class Learner:
         if own is not None:
             critic_rate = scheduled("critic_learning_rate", own, progress)
             self._log.logger.record("train/critic_learning_rate", critic_rate)
+        if self._is_offline and self._bc_alpha is None:
+            self._log.logger.record("train/actor_learning_rate", rate := trust.cloning_rate(rate, progress))
+        elif self.trust_radius() is not None:
+            self._log.logger.record("train/actor_learning_rate", rate := rate * trust.RATE_SHARE)
         for optimizer in optimizers:
             update_learning_rate(optimizer, critic_rate if optimizer is critics else rate)
 
@@ -132,27 +156,39 @@ class Learner:
         if self._update is None or self._update.kind is not settings.rule:
             keys = [*vector_shapes(networks.critic.observation_space)]
             self._update, self._rule_state = Update(settings.rule, self._rng, keys, self._rule_state), {}
+        radius = self.trust_radius()
+        if radius is not None and not self.trust_region.updates:
+            for actor, anchor in _pairs(networks)[:-1]:
+                anchor.load_state_dict(actor.state_dict())
+        offline_anchor: Any = "log" if self._bc_alpha is None else "td3_bc"
         options = Options(
             target_rule=settings.target_rule,
             prioritized_replay=settings.prioritized_replay,
             penalizes_saturation=settings.saturation_penalty > 0,
-            clones=self.bc_alpha is not None,
+            limits_saturation=settings.saturation_limit < math.inf and self._has_tanh,
+            smooths_actions=settings.action_smoothness > 0,
+            anchor=offline_anchor if self._is_offline else None if radius is None else "target",
+            holds_actor=radius is not None and self.trust_region.holds_actor(),
             forecast_keys=vars(networks.policy).get("forecast_keys", ()),  # A policy of the user's own may have none.
         )
         numbers = Numbers(
             gamma=settings.gamma,
             tau=settings.tau,
+            actor_tau=settings.tau if radius is None else min(settings.policy_delay / trust.ANCHOR_UPDATES, 1),
             target_policy_noise=settings.target_policy_noise,
             target_noise_clip=settings.target_noise_clip,
             saturation_penalty=settings.saturation_penalty,
-            bc_alpha=self.bc_alpha or 0.0,
+            saturation_limit=settings.saturation_limit,
+            action_smoothness=settings.action_smoothness,
+            bc_alpha=self._bc_alpha or 0.0,
+            trust_radius=radius or 0.0,
         )
         progress = self._progress.current_progress_remaining
         self._update.prepare(engine, options, numbers, settings.rule_kwargs or {}, progress)
 
     def next_batch(self, size: int) -> Batch:
-        recency_bias = self._settings.recency_bias if self.bc_alpha is None else 0  # Offline, no step is the fresher.
-        batch = self._store.next_batch(size, self._rng, recency_bias, False)
+        recency_bias = 0 if self._is_offline else self._settings.recency_bias  # Offline, no step is the fresher.
+        batch = self._store.next_batch(size, self._rng, recency_bias, self._settings.action_smoothness > 0)
         if self._settings.normalize_rewards:
             return batch._replace(rewards=self.reward_scale.count_and_apply(batch.rewards, self._store.n_steps()))
         return batch
@@ -162,6 +198,10 @@ class Learner:
         assert self._update is not None
         results = self._update(batch, with_actor=(self.n_updates + 1) % self._settings.policy_delay == 0)
         self.n_updates += 1
+        if self._is_offline:
+            self.trust_region = TrustRegion(after_offline=True)
+        elif self.trust_radius() is not None:
+            self.trust_region.updates += 1
         return results
 
     def note(self, batch: Batch, results: Results, means: metrics.Means) -> None:
@@ -177,7 +217,8 @@ class Learner:
     # State
 
     def state_dict(self) -> dict[str, Any]:
-        return {"n_updates": self.n_updates, "reward_scale": as_plain(self.reward_scale), "rule_state": self._of_rule()}
+        records = {"reward_scale": as_plain(self.reward_scale), "trust_region": as_plain(self.trust_region)}
+        return records | {"n_updates": self.n_updates, "rule_state": self._of_rule()}
 
     def _of_rule(self) -> dict[str, Any]:
         if self._update is None:
@@ -187,9 +228,10 @@ class Learner:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.n_updates = int(state.get("n_updates", 0))
         self.reward_scale = from_plain(RewardScale, state.get("reward_scale")) or RewardScale()
+        self.trust_region = from_plain(TrustRegion, state.get("trust_region")) or TrustRegion()
         self._update, self._rule_state = None, dict(state.get("rule_state") or {})
 
     @override
     def __getstate__(self) -> dict[str, Any]:
-        rebuilt = {"_binding": None, "_update": None, "_latest": {}, "bc_alpha": None}
+        rebuilt: dict[str, Any] = {"_binding": None, "_update": None, "_latest": {}, "_is_offline": False}
         return vars(self) | rebuilt | {"_rule_state": self._of_rule()}

@@ -13,6 +13,9 @@ from sb3_td3x.observations.parts import parts
 PRIORITY_EXPONENT = 0.4
 LARGEST_PRIORITY = 100.0  # An error of 100,000. It bounds the work of sampling.
 FORECAST_WEIGHT = 14.0  # Beside a loss on values whose rewards are of size 1.
+OVERSHOOT_WEIGHT = 0.1
+FITTING_ERROR = 0.02  # Up to this, a clone's error is the network's own and no sign of exploration.
+EXPLORED_SHARE = 0.9  # Below 1, or the actor's own distance from the log would widen the radius without end.
 TINY = 1e-12  # Stands in for a divisor of 0.
 
 
@@ -49,6 +52,27 @@ def with_cloning(values: Tensor, actions: Tensor, logged_actions: Tensor, alpha:
     """TD3+BC (Fujimoto and Gu, 2021): climb the values, whatever their units, and stay near the logged actions."""
     weight = alpha / values.detach().abs().mean().clamp(min=TINY)
     return -weight * values.mean() + functional.mse_loss(actions, logged_actions)
+
+
+def explored_radius(actions: Tensor, logged_actions: Tensor) -> Tensor:
+    """How far an actor may stray from a log. What it cannot copy of the log is exploration, and a PID's has none."""
+    usual_error = (actions.detach() - logged_actions).abs().sqrt().mean(dim=0).square()  # Outliers hardly count.
+    return EXPLORED_SHARE * (usual_error - FITTING_ERROR).relu()
+
+
+def within_radius(actions: Tensor, anchors: Tensor, slopes: Tensor, radius: Tensor, penalty: Tensor | int) -> Tensor:
+    """Least at ``anchors + radius * slopes / rms(slopes)``: uphill by about ``radius``, whatever the values' units.
+
+    :param penalty: in the units of the values, and so scaled as they are
+    """
+    weights = 2 * radius / slopes.square().mean().sqrt().clamp(min=TINY)
+    ascent = (weights * slopes * actions).mean() - weights.mean() * penalty / actions.shape[1]
+    return (actions - anchors).square().mean() - ascent
+
+
+def overshoot(sums: Tensor, limit: Tensor) -> Tensor:
+    """Exactly 0 until a sum before tanh passes ``limit``. Out there Q's gradient is too weak to bring it back."""
+    return OVERSHOOT_WEIGHT * (sums.abs() - limit).relu().square().mean()
 
 
 def changes(before: Observations, after: Observations, keys: Sequence[str | None]) -> Tensor:

@@ -23,7 +23,8 @@ class RewardScale:
 
     def count_and_apply(self, returns: Any, n_steps: int) -> Any:
         """:param returns: a batch, in which each sums ``n_steps`` rewards"""
-        mean_square = float((returns * returns).sum()) / (len(returns) * n_steps**2)
+        with np.errstate(over="ignore"):
+            mean_square = float((returns * returns).sum()) / (len(returns) * n_steps**2)
         if max(mean_square, self.value**2) > OUTLIER**2:
             mean_square = self._large_mean_square(torch.as_tensor(returns).numpy(force=True) / np.float64(n_steps))
         self.batches += 1

@@ -33,10 +33,11 @@ class Rule(BaseRule):
 
     def actor_loss(self, batch: ReplayBufferSamples) -> Tensor:
         """The deterministic policy gradient: ``-mean(Q_1(s, pi(s)))``."""
-        if self.options.penalizes_saturation:
-            actions, sums = actions_and_sums(self.actor, batch.observations)
-            return self.action_loss(batch, actions) + self.settings.saturation_penalty * sums.square().mean()
-        return self.action_loss(batch, self.actor(batch.observations))
+        actions, penalty = self.actions_and_penalty(batch)
+        self.report(actions=actions)
+        if self.options.anchor is not None:
+            return self.anchored_loss(batch, actions, penalty)
+        return penalty - self.action_values(batch, actions).mean()
 
     # The parts of those three
 
@@ -58,16 +59,11 @@ class Rule(BaseRule):
         self.report(values=values, errors=errors)
         return losses.ON_ERRORS[self.options.prioritized_replay](errors)
 
-    def action_loss(self, batch: ReplayBufferSamples, actions: Tensor) -> Tensor:
-        """The loss on the actor's own actions."""
-        self.report(actions=actions)
+    def action_values(self, batch: ReplayBufferSamples, actions: Tensor) -> Tensor:
+        """What the actor climbs: ``Q_1(s, a)``. DQ-AC's second actor climbs the second critic."""
         if self.actor_index == 0:
-            values = self.critic.q1_forward(batch.observations, actions)
-        else:  # DQ-AC's second actor climbs the second critic.
-            values = self.critic(batch.observations, actions)[self.actor_index]
-        if self.options.clones:
-            return losses.with_cloning(values, actions, batch.actions, self.settings.bc_alpha)
-        return -values.mean()
+            return self.critic.q1_forward(batch.observations, actions)
+        return self.critic(batch.observations, actions)[self.actor_index]
 
     # The two targets that the paper tries first, and finds wanting (section 4.2)
 
@@ -81,6 +77,38 @@ class Rule(BaseRule):
         return torch.cat([first[1], second[0]], dim=1)
 
     # Not in the paper
+
+    def actions_and_penalty(self, batch: ReplayBufferSamples) -> tuple[Tensor, Tensor | int]:
+        """The actor's own actions, and what it pays for saturating its tanh and for chatter."""
+        options, settings, terms = self.options, self.settings, []
+        if options.penalizes_saturation or options.limits_saturation:
+            actions, sums = actions_and_sums(self.actor, batch.observations)
+        else:
+            actions = self.actor(batch.observations)
+        if options.penalizes_saturation:
+            terms.append(settings.saturation_penalty * sums.square().mean())
+        if options.limits_saturation:
+            terms.append(losses.overshoot(sums, settings.saturation_limit))
+        if options.smooths_actions:
+            successors = self._context.successors
+            changes = self.actor(batch.next_observations if successors is None else successors) - actions
+            self.log("action_change", changes.abs())
+            terms.append(settings.action_smoothness * changes.square().mean())
+        return actions, sum(terms[1:], terms[0]) if terms else 0
+
+    def anchored_loss(self, batch: ReplayBufferSamples, actions: Tensor, penalty: Tensor | int) -> Tensor:
+        """Climb the values, but stay near actions that the critics can judge: the log's, or the target actor's."""
+        if self.options.anchor == "td3_bc":
+            values = self.action_values(batch, actions)
+            return losses.with_cloning(values, actions, batch.actions, self.settings.bc_alpha) + penalty
+        if self.options.anchor == "log":
+            anchors, radius = batch.actions, losses.explored_radius(actions, batch.actions)
+        else:
+            with torch.no_grad():
+                anchors, radius = self.actor_target(batch.observations), self.settings.trust_radius
+        probes = actions.detach().requires_grad_()
+        (slopes,) = torch.autograd.grad(self.action_values(batch, probes).sum(), probes)
+        return losses.within_radius(actions, anchors, slopes, radius, penalty)
 
     def values_and_forecast_loss(self, batch: ReplayBufferSamples) -> tuple[Tensor, Tensor]:
         """A second task for the critics' hidden layers: to forecast how the observation changes."""

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from functools import partial
+from itertools import batched
 from numbers import Real
 from typing import Any
 
@@ -12,7 +13,7 @@ from stable_baselines3.common.type_aliases import DictReplayBufferSamples, Repla
 from torch import Tensor
 
 from sb3_td3x.algorithm import losses
-from sb3_td3x.algorithm.context import Context, Numbers, Options, own_settings
+from sb3_td3x.algorithm.context import Context, Numbers, Observations, Options, own_settings
 from sb3_td3x.algorithm.rule import Rule
 from sb3_td3x.engines import Engine, Procedure, Values
 from sb3_td3x.observations.parts import from_parts, parts
@@ -26,14 +27,14 @@ MOST_PROCEDURES = 8  # Each batch size has two. Their recordings take memory.
 def apply_rule(rule: Rule, context: Context, batch: Any, with_actor: bool) -> None:
     """The body of Algorithm 1's loop."""
     engine, results, critics = context.engine, context.results, len(context.engine.pairs) - 1
-    context.actor_index = 0
+    context.actor_index, is_held = 0, context.options.holds_actor
     with torch.no_grad():
         targets = _checked_targets(rule.td_target(batch), len(batch.rewards))
     engine.descend(critics, _noted(results, "critic_loss", rule.critic_loss(batch, targets)))
     if with_actor:  # Delayed policy updates (section 5.2).
-        for context.actor_index in range(critics):
+        for context.actor_index in range(0 if is_held else critics):
             engine.descend(context.actor_index, _noted(results, "actor_loss", rule.actor_loss(batch)))
-        engine.move_targets([context.numbers.tau] * len(engine.pairs))
+        engine.move_targets([context.numbers.actor_tau] * critics + [context.numbers.tau])
 
 
 def _described(value: object) -> str:
@@ -117,8 +118,11 @@ class Update:
     def __call__(self, batch: Batch, with_actor: bool) -> Results:
         """Make the update."""
         before, after = parts(batch.observations), parts(batch.next_observations)
-        inputs = [*before.values(), *map(after.get, before), batch.actions, *batch[3:6]]
-        key = (with_actor, len(batch.rewards), isinstance(batch.discounts, float), *before)
+        inputs = [*before.values(), *map(after.get, before)]
+        if batch.successors is not None:
+            inputs += map(parts(batch.successors).get, before)
+        inputs += [batch.actions, *batch[3:6]]
+        key = (with_actor, len(inputs), len(batch.rewards), isinstance(batch.discounts, float), *before)
         if (procedure := self._procedures.get(key)) is None:
             if len(self._procedures) == MOST_PROCEDURES:
                 self._procedures.clear()
@@ -126,14 +130,16 @@ class Update:
         engine = self._context.engine
         results = engine.replay(procedure, inputs) if claims_replay(self.kind) else None
         if results is None:
-            as_they_are = [key not in self._vector_keys for key in before] * 2 + [False] * 4
-            results = procedure([_tensor(*pair, engine.device) for pair in zip(inputs, as_they_are, strict=True)])
+            results = procedure([_tensor(values, engine.device) for values in inputs])
         return results
 
     def _run(self, keys: list[str | None], with_actor: bool, inputs: Sequence[Tensor]) -> dict[str, Tensor]:
         assert self._rule is not None
-        *observations, actions, rewards, dones, discounts = inputs
-        before, after = (from_parts(dict(zip(keys, observations[start:], strict=False))) for start in (0, len(keys)))
+        actions, rewards, dones, discounts = (one.float() for one in inputs[-4:])
+        before, after, *successors = (
+            self._observations(keys, group) for group in batched(inputs[:-4], len(keys), strict=True)
+        )
+        self._context.successors = successors[0] if successors else None
         columns = dones[:, None], rewards[:, None], discounts.expand(len(rewards))[:, None]
         batch = (ReplayBufferSamples if None in keys else DictReplayBufferSamples)(before, actions, after, *columns)
         self._context.results = results = {}
@@ -145,10 +151,14 @@ class Update:
             results["priorities"] = losses.priorities(errors.reshape(len(rewards), -1))
         return results
 
+    def _observations(self, keys: list[str | None], tensors: Sequence[Tensor]) -> Observations:
+        pairs = zip(keys, tensors, strict=True)
+        return from_parts({key: part.float() if key in self._vector_keys else part for key, part in pairs})
 
-def _tensor(values: Values, as_it_is: bool, device: torch.device) -> Tensor:
+
+def _tensor(values: Values, device: torch.device) -> Tensor:
     is_float64 = getattr(values, "dtype", None) in (np.float64, torch.float64)
-    return torch.as_tensor(values, dtype=None if as_it_is and not is_float64 else torch.float32, device=device)
+    return torch.as_tensor(values, dtype=torch.float32 if is_float64 else None, device=device)
 
 
 def _number(name: str, value: object) -> float:

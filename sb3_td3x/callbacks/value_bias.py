@@ -13,6 +13,7 @@ from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.type_aliases import GymEnv
 from stable_baselines3.common.vec_env import VecEnv, sync_envs_normalization, unwrap_vec_normalize
 
+from sb3_td3x.contract.hooks import between_updates
 from sb3_td3x.observations.parts import each
 from sb3_td3x.settings import Count, checked
 from sb3_td3x.td3x import TD3X
@@ -60,21 +61,26 @@ def _global_generators_kept() -> Iterator[None]:
         np.random.set_state(numpys)
 
 
+@between_updates
 @torch.no_grad()
 def _estimates(model: TD3X, observations: list[Any]) -> np.ndarray:
-    """``Q_1(s, actor(s))``."""
+    """``Q_1(s, actor(s))``, given the networks' own inputs."""
     model.policy.set_training_mode(False)
-    tensors, _ = model.policy.obs_to_tensor(each(lambda *parts: np.concatenate(parts), *observations))
+    tensors, _ = model.critic.obs_to_tensor(each(lambda *parts: np.concatenate(parts), *observations))
     return model.critic.q1_forward(tensors, model.actor(tensors)).cpu().numpy().ravel()
 
 
 def _roll_out(model: TD3X, env: VecEnv, n_states: int, horizon: int) -> _Rollout:
     normalizer, wrapper = model._vec_normalize_env, unwrap_vec_normalize(env)
+    observation: Any
     observation, observations, rewards, cut_short = env.reset(), [], [], False
+    window = model.policy.window if model.history > 1 else None
+    state: Any = None if window is None else (window.blank(1),)
     for step in range(n_states + horizon):
         if step < n_states:
-            observations.append(each(np.array, observation))
-        observation, reward, done, infos = env.step(model.predict(observation, deterministic=True)[0])
+            observations.append(each(np.array, observation if window is None else window.view(state[0], observation)))
+        action, state = model.predict(observation, state, deterministic=True)
+        observation, reward, done, infos = env.step(action)
         if normalizer is not None and wrapper is not None:  # The critic has learnt in these units.
             reward = normalizer.normalize_reward(wrapper.get_original_reward())
         rewards.append(float(reward[0]))

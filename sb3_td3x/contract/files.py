@@ -13,7 +13,7 @@ from stable_baselines3.common.utils import check_for_correct_spaces, get_system_
 from sb3_td3x.algorithm.learner import FIXED_RULE
 from sb3_td3x.arguments import AnyEnv
 from sb3_td3x.collect.copying import copy_env
-from sb3_td3x.contract.hooks import HookContract
+from sb3_td3x.contract.hooks import HookContract, between_updates
 from sb3_td3x.persistence import bounds, reading, writing
 from sb3_td3x.persistence.classes import shadows_a_method
 from sb3_td3x.persistence.contents import Kind
@@ -50,6 +50,7 @@ class FileContract(HookContract):
         checkpoint = writing.checkpoint_at(path)
         self._write(checkpoint or path, "checkpoint" if checkpoint else "model", {*(exclude or ())}, {*(include or ())})
 
+    @between_updates
     def _write(self, path: PathOrFile, kind: Kind, exclude: Iterable[str] = (), include: Iterable[str] = ()) -> None:
         state_dicts, variables = self._get_torch_save_params()
         left_out = {*exclude, *self._excluded_save_params()} - {*include}
@@ -122,6 +123,7 @@ class FileContract(HookContract):
         return model
 
     @override
+    @between_updates
     def set_parameters(
         self, load_path_or_dict: Any, exact_match: bool = True, device: torch.device | str = "auto"
     ) -> None:
@@ -145,6 +147,7 @@ class FileContract(HookContract):
             if isinstance(optimizer := recursive_getattr(self, name), torch.optim.Optimizer):
                 bounds.require_fitting_state(optimizer)
 
+    @between_updates
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         twin = memo[id(self)] = object.__new__(type(self))
         if self.env is not None:

@@ -3,8 +3,8 @@
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from functools import partial
-from typing import Any, override
+from functools import partial, wraps
+from typing import Any, Concatenate, override
 
 import numpy as np
 import torch
@@ -16,6 +16,7 @@ from stable_baselines3.common.utils import should_collect_more_steps
 from stable_baselines3.common.vec_env import VecEnv
 from tqdm.auto import trange
 
+from sb3_td3x.background import Background
 from sb3_td3x.contract.attributes import AttributeContract
 from sb3_td3x.policies import normalizer_of
 from sb3_td3x.progress import share_remaining
@@ -32,6 +33,19 @@ def _close_progress_bars(callback: BaseCallback) -> None:
 def _without_foreign_record(info: dict[str, Any]) -> dict[str, Any]:
     is_record = isinstance(info["episode"], Mapping) and info["episode"].keys() >= {"r", "l"}
     return info if is_record else info | {"episode": None}
+
+
+def between_updates[M: AttributeContract, **P, R](
+    method: Callable[Concatenate[M, P], R],
+) -> Callable[Concatenate[M, P], R]:
+    """For a method that uses the networks or the buffer, and that a callback may call during background updates."""
+
+    @wraps(method)
+    def paused(model: M, /, *args: P.args, **kwargs: P.kwargs) -> R:
+        with model._state.still():
+            return method(model, *args, **kwargs)
+
+    return paused
 
 
 class HookContract(AttributeContract):
@@ -60,11 +74,15 @@ class HookContract(AttributeContract):
         progress_bar: bool,
     ) -> None:
         state, settings = self._state, self._state.settings
-        with self._learning():
+        with self._learning(), ExitStack() as beside:
+            if settings.background_updates:  # What is slow is done before the plant is reset.
+                beside.enter_context(state.acting.on_copy(self.policy))
+                state.learner.load_engine(self._networks())
             total_timesteps, callback = self._setup_learn(
                 total_timesteps, callback, reset_num_timesteps, tb_log_name, progress_bar
             )
             callback.on_training_start(locals(), globals())
+            background = beside.enter_context(self._updating_beside()) if settings.background_updates else None
             while state.progress.num_timesteps < total_timesteps:
                 rollout = self.collect_rollouts(
                     self.env,  # type: ignore[arg-type]
@@ -78,12 +96,32 @@ class HookContract(AttributeContract):
                 if not rollout.continue_training:
                     break
                 gradient_steps = rollout.episode_timesteps if settings.gradient_steps < 0 else settings.gradient_steps
-                if gradient_steps > 0 and state.learner.is_ready(self.actor):
+                is_due = gradient_steps > 0 and state.learner.is_ready(self.actor)
+                if background is not None:
+                    background.ask(gradient_steps if is_due else 0)
+                elif is_due:
                     self.train(gradient_steps=gradient_steps, batch_size=settings.batch_size)
+            beside.close()
             if log_interval and not self._episode_num and state.log.written_at < self.num_timesteps:
                 with state.log.keeping_values():  # No episode has ended, so nothing else will write these.
                     self.dump_logs()
             callback.on_training_end()
+
+    @contextmanager
+    def _updating_beside(self) -> Iterator[Background]:
+        state = self._state
+
+        def update() -> None:
+            self.train(gradient_steps=1, batch_size=self.batch_size)
+
+        background = Background(update, lambda: self.policy, state.acting, state.store, state.log)
+        try:
+            state.acting.publish(self.policy)
+            state.background = background
+            with background.running():
+                yield background
+        finally:
+            state.background = None
 
     def _learn_offline(
         self,
@@ -153,7 +191,8 @@ class HookContract(AttributeContract):
         callback.on_rollout_start()
         while should_collect_more_steps(train_freq, num_collected_steps, num_collected_episodes):
             if not collector.is_in(env):  # A callback has changed it.
-                self._state.enter(env, self.policy, carry_on=True)
+                with self._state.still():
+                    self._state.enter(env, self.policy, carry_on=True)
             collector.catch_up()
             actions, buffer_actions = self._sample_action(learning_starts, action_noise, env.num_envs)
             new_obs, rewards, dones, infos = collector.step(actions)
@@ -206,8 +245,9 @@ class HookContract(AttributeContract):
         dones: np.ndarray,
         infos: list[dict[str, Any]],
     ) -> None:
-        outcome = (new_obs, reward, dones, infos)
-        self._state.collector.store(replay_buffer, buffer_action, outcome, normalizer_of(self.policy))
+        # In a trust region the statistics stand still, since they are part of the anchor.
+        normalizer = normalizer_of(self.policy) if self._state.learner.trust_radius() is None else None
+        self._state.collector.store(replay_buffer, buffer_action, (new_obs, reward, dones, infos), normalizer)
 
     @override
     def _update_info_buffer(self, infos: list[dict[str, Any]], dones: np.ndarray | None = None) -> None:

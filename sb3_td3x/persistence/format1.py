@@ -7,6 +7,7 @@ All old names are known here and nowhere else.
 import base64
 import functools
 import io
+import math
 import pickle
 import re
 from collections.abc import Callable
@@ -237,6 +238,7 @@ def read(archive: Archive, index: dict[str, Any], decoder: Decoder) -> Contents:
     file = _Zip(archive, index, decoder)
     fields: Fields = {RENAMED[key]: partial(file.value, key) for key in index.keys() & RENAMED}
     fields |= {"policy_class": file.policy_class, "parameters": file.parameters} | file.buffer_settings()
+    fields["saturation_limit"] = lambda: math.inf  # These runs had none, and go on as they began.
     if "pytorch_variables.pth" in archive.members:
         fields["variables"] = lambda: file.tensors("pytorch_variables.pth") or {}
     if "_format" in index:

@@ -2,9 +2,10 @@
 
 import math
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from operator import itemgetter
-from typing import Any
+from typing import Any, override
 
 import numpy as np
 import psutil
@@ -14,6 +15,7 @@ from stable_baselines3.common.buffers import BaseBuffer, ReplayBuffer
 from stable_baselines3.common.preprocessing import get_action_dim, get_obs_shape
 from stable_baselines3.common.vec_env import VecNormalize
 
+from sb3_td3x.errands import Errands
 from sb3_td3x.memory import memory_limit
 from sb3_td3x.observations.normalizer import Normalizer
 from sb3_td3x.observations.parts import each, parts
@@ -35,6 +37,8 @@ class Store:
     def __init__(self, settings: Settings, task: Task, statistics: Statistics) -> None:
         self._settings, self._task, self._statistics = settings, task, statistics
         self.existing: Any = None
+        self._errands: Errands | None = None
+        self._count_with_errands = 0
 
     @property
     def buffer(self) -> Any:
@@ -112,7 +116,9 @@ class Store:
     # What it holds
 
     def count(self) -> int:
-        """The number of transitions."""
+        """The number of transitions, with those that are yet to be stored."""
+        if self._errands is not None:
+            return self._count_with_errands
         return 0 if self.existing is None else self.existing.size() * self.existing.n_envs
 
     def can_sample(self) -> bool:
@@ -120,7 +126,7 @@ class Store:
         buffer = self.buffer
         if type(buffer) not in _DEFAULT_CLASSES and isinstance(buffer, HerReplayBuffer):
             return bool(buffer.ep_length[buffer._current_ep_start - 1].any() or buffer.ep_length[: buffer.size()].any())
-        return buffer.size() > 0
+        return self.count() > 0
 
     def required(self) -> Any:
         buffer = self.buffer
@@ -171,14 +177,37 @@ class Store:
             end = self.buffer.pos * self.buffer.n_envs
             self._show_range(normalizer, end - len(next(iter(parts(newest).values()))), end)
 
+    @contextmanager
+    def deferring(self, errands: Errands | None) -> Iterator[None]:
+        """Leave new steps and breaks for the thread that samples to store. With None, store them at once."""
+        earlier = self._errands
+        try:
+            self._count_with_errands, self._errands = self.count(), errands
+            yield
+        finally:
+            self._count_with_errands, self._errands = self.count(), earlier
+
     def add(self, buffer: ReplayBuffer, step: Sequence[Any], normalizer: Normalizer | None) -> None:
         """:param step: the arguments of ``buffer.add``"""
+        if self._errands is None:
+            self._add(buffer, step, normalizer)
+        else:  # Callbacks and wrappers may write over what they have seen.
+            *arrays, infos = step
+            self._count_with_errands += len(infos)
+            self._errands.leave(
+                self._add, buffer, [*(each(np.array, one) for one in arrays), [*map(dict, infos)]], normalizer
+            )
+
+    def _add(self, buffer: ReplayBuffer, step: Sequence[Any], normalizer: Normalizer | None) -> None:
         buffer.add(*step)
         if normalizer is not None:
             self.show(normalizer, step[0])
 
     def mark_break(self) -> None:
         """Record that the next transitions will not follow on from the newest ones."""
+        self._mark_break() if self._errands is None else self._errands.leave(self._mark_break)
+
+    def _mark_break(self) -> None:
         buffer = self.buffer
         if isinstance(buffer, Buffer):
             buffer.unbroken = False
@@ -233,3 +262,7 @@ class Store:
             terminated=samples.dones.reshape(-1),
             discounts=settings.gamma if discounts is None else discounts.reshape(-1),
         )
+
+    @override
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_errands": None}

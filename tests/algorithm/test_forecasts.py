@@ -48,11 +48,10 @@ def test_gradient_is_that_of_the_values_loss_plus_the_forecasts(engine, space, s
     assert model.logger.name_to_value["train/critic_loss"] == pytest.approx(loss.item(), rel=1e-5)
 
 
-@pytest.mark.parametrize("xp", [np, torch])
-def test_changes_worked_by_hand(xp):
+def test_changes_worked_by_hand():
     """Bytes that fall do not wrap around, and a value that stands still is no division by zero."""
-    before, after = (xp.asarray(rows, dtype=xp.uint8) for rows in ([[9, 5], [9, 5]], [[8, 5], [16, 5]]))
-    np.testing.assert_allclose(losses.changes(xp, before, after, (None,)), [[-0.2, 0], [1.4, 0]], rtol=1e-6)
+    before, after = (torch.tensor(rows, dtype=torch.uint8) for rows in ([[9, 5], [9, 5]], [[8, 5], [16, 5]]))
+    np.testing.assert_allclose(losses.changes(before, after, (None,)), [[-0.2, 0], [1.4, 0]], rtol=1e-6)
 
 
 def test_critics_learn_that_only_the_clock_moves(engine):

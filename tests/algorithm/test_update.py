@@ -1,3 +1,5 @@
+import math
+
 import numpy as np
 import pytest
 import torch
@@ -5,17 +7,18 @@ from gymnasium import spaces
 from hypothesis import given
 from hypothesis import strategies as st
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
+from stable_baselines3.common.type_aliases import ReplayBufferSamples
 from torch import nn
 
-from sb3_td3x.algorithm.update import Settings, Update
-from sb3_td3x.replay.batch import Batch
+from sb3_td3x import Rule
+from tests.algorithm.support import first_gradients
 from tests.support import (
     NETWORKS,
-    Draws,
     Ledger,
     Spaces,
     assert_train_alike,
     observation_spaces,
+    same_weights,
     set_layer,
     small,
     twins,
@@ -77,15 +80,23 @@ def linear_model(engine, env=None, **settings):
 
 
 def test_target_is_the_minimum_at_the_smoothed_action(engine):
-    with linear_model(engine)._bind_training().updating() as bound:
-        pass
-    update = Update(bound, Settings(0.005, 2, target_policy_noise=0.2, target_noise_clip=0.5), Draws(1, -9, 9, 0))
-    zeros = np.zeros((4, 3), np.float32)
-    fields = (zeros, zeros[:, :1], zeros, np.float32([1, 2, 3, 4]), np.float32([0, 0, 0, 1]), 0.5)
+    found = []
+
+    class Given(Rule):
+        def randn_like(self, like):
+            return torch.tensor([[1.0], [-9], [9], [0]])
+
+        def critic_loss(self, batch, targets):
+            found.append(targets)
+            return super().critic_loss(batch, targets)
+
+    model, zeros = linear_model(engine, rule=Given, gamma=0.5), torch.zeros(4, 3)
+    dones, rewards = torch.tensor([[0.0, 0, 0, 1], [1, 2, 3, 4]])[:, :, None]
+    model.replay_buffer.sample = lambda *_, **__: ReplayBufferSamples(zeros, zeros[:, :1], zeros, dones, rewards)
+    model.train(1, 4)
     # Actions: 0.6 + 0.2; 0.6 - 0.5, the noise clipped; 1, the action clipped. Values: min(13.2, 9.8), min(10.4, 12.6),
     # min(14, 9). The last row has terminated.
-    targets = update.td_target(Batch(*map(bound.asarray, fields[:5]), fields[5]))
-    np.testing.assert_allclose(targets, [1 + 4.9, 2 + 5.2, 3 + 4.5, 4], rtol=1e-6)
+    np.testing.assert_allclose(found[0][:, 0], [1 + 4.9, 2 + 5.2, 3 + 4.5, 4], rtol=1e-6)
 
 
 @pytest.mark.parametrize(("terminates", "target"), [(False, 1.125 + 0.5 * 11.6), (True, 1.125)])
@@ -147,12 +158,45 @@ def test_saturation_penalty_reaches_the_weights_past_a_saturated_tanh(engine, n_
     ours, theirs = make_twins(engine, spaces.Box(-5, 5, (4,)), n_actions, size, **settings)
     for model in (ours, theirs):
         model.actor.mu[-2].bias.data[0] = 30
-    ours.saturation_penalty = 0.3
+    ours.saturation_penalty, ours.saturation_limit = 0.3, math.inf
     ours.train(1, size)
     observations = theirs.replay_buffer.sample(size).observations
     sums = theirs.actor.mu[:-1](observations)
     loss = 0.3 * sums.square().mean() - theirs.critic.q1_forward(observations, sums.tanh()).mean()
     expected = torch.autograd.grad(loss, list(theirs.actor.parameters()))
-    torch.testing.assert_close([one.grad for one in ours.actor.parameters()], list(expected), rtol=1e-4, atol=1e-5)
+    torch.testing.assert_close(first_gradients(ours.actor), list(expected), rtol=1e-4, atol=1e-5)
     assert ours.logger.name_to_value["train/actor_loss"] == pytest.approx(loss.item(), rel=1e-5)
     assert ours.engine_name == engine
+
+
+def test_saturation_limit_changes_nothing_until_it_is_passed(engine):
+    assert same_weights(*(small(engine=engine, saturation_limit=limit).learn(40) for limit in (4, math.inf)))
+
+
+@pytest.mark.parametrize(("settings", "recovers"), [({}, True), ({"saturation_limit": math.inf}, False)])
+def test_saturated_actor_comes_back_by_default(engine, settings, recovers):
+    model = small(engine=engine, learning_rate=0.05, **settings).learn(10)
+    model.actor.mu[-2].bias.data.fill_(15)
+    model.train(60, 8)
+    assert (model.actor.mu[:-1](model.replay_buffer.sample(9).observations).max() < 5) == recovers
+
+
+def test_saturation_limit_leaves_an_actor_without_tanh_alone():
+    models = [small(saturation_limit=limit) for limit in (0, math.inf)]
+    for model in models:
+        model.actor.mu[-1] = nn.Softsign()
+    assert same_weights(*(model.learn(20) for model in models))
+
+
+@pytest.mark.parametrize("n_steps", [1, 2])
+def test_smoothness_prices_the_change_over_one_step(engine, n_steps):
+    """On a Ledger, the step count rises by one in each step, and this actor's sums by 0.01."""
+    options = {"n_steps": n_steps, "policy_delay": 1, "learning_rate": 0.0}
+    model = linear_model(engine, action_smoothness=1e4, **options).learn(10)
+    set_layer(model.actor.mu, [0.0, 0, 0.01], 0.0)
+    set_layer(model.critic.qf0, [0.0, 0, 0, 0], 0.0)
+    model.train(1, 16)
+    assert model.logger.name_to_value["train/action_change"] == pytest.approx(0.01, rel=3e-3)
+    assert model.logger.name_to_value["train/actor_loss"] == pytest.approx(1, rel=6e-3)
+    assert first_gradients(model.actor)[0][0, 2] == pytest.approx(200, rel=2e-2)
+    assert engine == "autograd" or model.engine_reason.endswith("is replayed")

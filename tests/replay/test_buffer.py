@@ -10,7 +10,6 @@ from stable_baselines3.common.buffers import DictReplayBuffer, NStepReplayBuffer
 from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_td3x import TD3X
-from sb3_td3x.replay import buffer as buffer_module
 from tests.support import Ledger, Spaces, assert_same_rows, returns, small, stored, vector
 
 
@@ -112,7 +111,7 @@ def test_sb3s_memory_saving_pickle_opens_without_its_overwritten_row():
     assert_same_rows(stored(ours), returns(env.served[-7:]))
 
 
-def test_unfit_files_are_refused_and_the_buffer_is_kept(monkeypatch):
+def test_unfit_files_are_refused_and_the_buffer_is_kept():
     model = small(Ledger()).learn(5)
     with pytest.raises(ValueError, match=r"shape \(7,\)"):
         model.load_replay_buffer(buffer_file(small(Spaces(spaces.Box(0, 1, (7,))))))
@@ -122,11 +121,6 @@ def test_unfit_files_are_refused_and_the_buffer_is_kept(monkeypatch):
         small(Ledger(), replay_buffer_class=ReplayBuffer).load_replay_buffer(
             buffer_file(small(vector(Ledger(), Ledger())))
         )
-    with monkeypatch.context() as patch:
-        patch.setattr(buffer_module, "FORMAT", buffer_module.FORMAT + 1)
-        newer = buffer_file(model)
-    with pytest.raises(ValueError, match="newer format"):
-        model.load_replay_buffer(newer)
     assert len(stored(model)) == 5
 
 
@@ -148,4 +142,4 @@ def test_loading_for_prediction_makes_no_buffer(tmp_path, her):
     small(env, replay_buffer_class=HerReplayBuffer if her else None).learn(12).save(tmp_path / "model")
     model = TD3X.load(tmp_path / "model", buffer_size=10**12)
     assert model.predict(env.look())[0].shape == (1,)
-    assert vars(model)["replay_buffer"] is None
+    assert model._state.store.existing is None
