@@ -57,7 +57,7 @@ class FileContract(HookContract):
         left_out |= {name.partition(".")[0] for name in (*state_dicts, *variables)}
         state = self._state.state_dict(whole_run=kind == "checkpoint")
         unwanted = {name.lstrip("_") for name in left_out if name not in vars(self)} - {"replay_buffer"}
-        fields = {"model_class": type(self), "policy_class": self.policy_class}
+        fields: dict[str, Any] = {"model_class": type(self), "policy_class": self.policy_class}
         fields |= {name: value for name, value in state.items() if name not in unwanted}
         if "rule_kwargs" in fields:
             fields["rule_kwargs"] = {name: _as_saved(self.rule, name, one) for name, one in self.rule_kwargs.items()}

@@ -14,7 +14,7 @@ from sb3_td3x.memory import memory_limit
 
 INDEX = "data"  # The JSON member. Tools such as the Hugging Face Hub's look for SB3's name.
 ZIP_START, ZIP_END, END_SIZE = b"PK\x03\x04", b"PK\x05\x06", 22
-MOST_EXPANSION, SMALL = 100, 2**26  # A zip that someone has compressed may unpack to this many times its size, or bytes.
+MOST_EXPANSION, SMALL = 100, 2**26  # A compressed zip may unpack to this many times its size, or this many bytes.
 PIECE = 2**20  # Bytes at a time, so that no array is held twice.
 
 

@@ -101,7 +101,7 @@ def find(name: str, mark: str | None, place: Place, bases: tuple[type, ...], giv
     if name in NUMBER_TYPES and place.expected is None and bases is CLASS_BASES:
         return NUMBER_TYPES[name]
     short_name = name.rpartition(":")[2].rpartition(".")[2]
-    candidates = [kind for kind in given if kind.__name__ == short_name]
+    candidates: list[object] = [kind for kind in given if kind.__name__ == short_name]
     candidates += [in_module(name), *(kind for kind, own in list(_marks.items()) if own == mark)]
     for kind in candidates:
         if isinstance(kind, type) and place.allows(kind, bases):

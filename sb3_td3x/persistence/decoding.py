@@ -58,7 +58,7 @@ def unpickle(file: IO[bytes], python: str | None, persistent_load: Callable[[Any
     file.seek(start)
     unpickler = _Unpickler(file)
     if persistent_load is not None:
-        unpickler.persistent_load = persistent_load  # type: ignore[method-assign, assignment]
+        unpickler.persistent_load = persistent_load  # type: ignore[method-assign]
     return unpickler.load()
 
 

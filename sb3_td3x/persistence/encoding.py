@@ -23,7 +23,7 @@ from sb3_td3x.replay.buffer import Padded
 type Node = Any  # JSON, in which an object with the key "$" stands for a value that JSON lacks.
 PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
 PLAIN = frozenset((type(None), bool, int, str))
-SEQUENCES = {tuple: "tuple", set: "set", frozenset: "frozenset", deque: "deque"}
+SEQUENCES: dict[type, str] = {tuple: "tuple", set: "set", frozenset: "frozenset", deque: "deque"}
 # Each is saved as the arguments of its constructor, which are these of its attributes.
 SPACES: dict[type, tuple[str, ...]] = {
     spaces.Box: ("low", "high", "dtype"),
@@ -112,9 +112,12 @@ class Encoder:
                 return self._schedule(value)
             case AsSchedule(function):
                 return self._schedule(function)
+        return self._object(value, place)
+
+    def _object(self, value: Any, place: Place) -> Node:
         kind = type(value)
         if place.allows(kind, classes.OBJECT_BASES):
-            make, arguments, state, *rest = (*value.__reduce_ex__(5), None, None)
+            make, arguments, state, *rest = [*value.__reduce_ex__(5), None]
             is_plain = make is copyreg.__newobj__ and arguments == (kind,) and not any(rest)  # type: ignore[attr-defined]
             takes_state = hasattr(kind, "__setstate__") or isinstance(state, dict | None)
             if is_plain and takes_state and not classes.shadows_a_method(kind, state):

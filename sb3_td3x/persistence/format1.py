@@ -42,7 +42,7 @@ DROPPED = re.compile(
     r"lr_schedule|use_sde.*|sde_sample_freq|(actor|critic)_batch_norm_stats.*|_episode_storage"
     r"|_(format|two_actors|in_step|rng|reward_scale|preprocessing|bookmark)"
 )
-NO_PREPROCESSING = {"channels_last": [], "obstacle": None, "has_statistics": False, "scalings": []}
+NO_PREPROCESSING: dict[str, Any] = {"channels_last": [], "obstacle": None, "has_statistics": False, "scalings": []}
 SB3_MODULE = "stable_baselines3.td3.policies"
 SB3_POLICIES = {"TD3Policy": MlpPolicy, "CnnPolicy": CnnPolicy, "MultiInputPolicy": MultiInputPolicy}
 

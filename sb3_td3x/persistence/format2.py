@@ -27,7 +27,7 @@ def write(file: IO[bytes], kind: Kind, fields: dict[str, Any], attributes: dict[
     index["transitions"] = 0 if buffer is None else int(buffer.size() * buffer.n_envs)
     index["attributes"] = {name: encoder.field(name, value) for name, value in attributes.items()}
     for name, value in fields.items():
-        encoder.filled_rows = value.size() if value is buffer and buffer is not None else None
+        encoder.filled_rows = buffer.size() if buffer is not None and value is buffer else None
         index["fields"][name] = encoder.field(name, value)
     with zipfile.ZipFile(file, "w") as archive:
         archive.writestr(INDEX, json.dumps(index, allow_nan=False, separators=(",", ":")))

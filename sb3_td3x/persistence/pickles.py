@@ -65,7 +65,7 @@ class _Reader(pickle.Unpickler):
 def read(file: IO[bytes], persistent_load: Callable[[Any], Any] | None = None) -> Any:
     reader = _Reader(file)
     if persistent_load is not None:
-        reader.persistent_load = persistent_load  # type: ignore[method-assign, assignment]
+        reader.persistent_load = persistent_load  # type: ignore[method-assign]
     return reader.load()
 
 
@@ -114,6 +114,9 @@ class Translator:
                 return {"$": type(value).__name__, "items": self._as_node(list(value))}
             case type() if issubclass(value, Stub):
                 return {"$": "class", "name": str(value.name), "by_value": value.by_value}
+        return self._instance(value)
+
+    def _instance(self, value: Stub) -> Node:
         name = str(name_of(value))
         module, _, short_name = name.partition(":")
         if module.partition(".spaces.")[0] in ("gym", "gymnasium") and short_name in SPACE_KINDS:

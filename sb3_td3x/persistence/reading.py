@@ -119,7 +119,7 @@ class OpenFile:
         saved.attributes |= {name: self._read(name, attributes[name]) for name in attributes.keys() - saved.attributes}
         return saved
 
-    def model_class(self, asked: type) -> type:
+    def model_class[T](self, asked: type[T]) -> type[T]:
         """The class that saved the model, if ``load`` was called on one of its bases, and otherwise the one asked."""
         try:
             saved = self.field("model_class") if "model_class" in self.contents.fields else asked
