@@ -67,6 +67,8 @@ class Reader(ExitStack):
         subprocess.run(["gcc", "-std=c99", "-Werror", "-fsyntax-only", "-xc", "-"], input=code, text=True, check=True)
 
     def python(self, code):
+        if named := re.match(r"# (\w+\.py)\n", code):  # The reader is to save it.
+            Path(named[1]).write_text(code)
         exec(code, self.variables)
 
     def yaml(self, text):

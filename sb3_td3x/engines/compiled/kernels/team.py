@@ -119,17 +119,25 @@ class Team:
 
     def run(self, job: Job, threads: int, beside_torch: bool) -> bool:
         """Say whether all the job's instructions succeeded. ``beside_torch`` takes torch's threads as the helpers."""
-        if threads == 1 or self._lock.locked():
+        if threads == 1:
             return enter(job.address)
-        with self._lock:
-            shared = self._jobs[0]
-            if beside_torch and self._open_mp is not None:
-                shared.write(job, threads, self._address, slot_function=self._open_mp.thread_number)
-                self._open_mp.parallel(_enter_address, shared.address, torch.get_num_threads(), 0)
-                return shared.fields[0] == SUCCEEDED
-            shared.write(job, threads, self._address)
-            self._wake(threads)
-            return enter(shared.address)
+        held: list[bool] = []
+        try:
+            held += map(self._lock.acquire, (False,))  # No signal is handled between the two.
+            return self._run_together(job, threads, beside_torch) if held[0] else enter(job.address)
+        finally:
+            if held and held[0]:
+                self._lock.release()
+
+    def _run_together(self, job: Job, threads: int, beside_torch: bool) -> bool:
+        shared = self._jobs[0]
+        if beside_torch and self._open_mp is not None:
+            shared.write(job, threads, self._address, slot_function=self._open_mp.thread_number)
+            self._open_mp.parallel(_enter_address, shared.address, torch.get_num_threads(), 0)
+            return shared.fields[0] == SUCCEEDED
+        shared.write(job, threads, self._address)
+        self._wake(threads)
+        return enter(shared.address)
 
     def _wake(self, threads: int) -> None:
         for slot in range(1, threads):
