@@ -22,12 +22,12 @@ type PolicyState = tuple[np.ndarray, ...] | None
 class _Copy:
     """A policy's twin, to act on while the policy itself is being updated."""
 
-    def __init__(self, original: TD3XPolicy) -> None:
+    def __init__(self, original: TD3XPolicy, choice: str) -> None:
         optimizers = (vars(module).get("optimizer") for module in original.modules())
         self.original, self.policy = original, copy.deepcopy(original, dict.fromkeys(map(id, optimizers)))
         is_stock = type(original) in (MlpPolicy, CnnPolicy, MultiInputPolicy)  # Another may act on its critics too.
         source, twin = (one.actor if is_stock else one for one in (original, self.policy))
-        self.watch = Watch([source], [], ())
+        self.watch, self.binding = Watch([source], [], ()), PredictionBinding(choice, self.policy)
         self._pairs = [
             *zip([*twin.parameters(), *twin.buffers()], [*source.parameters(), *source.buffers()], strict=True)
         ]
@@ -47,8 +47,9 @@ class Acting:
         self._lock: AbstractContextManager[object] = nullcontext()  # Keeps the copy whole while it is read.
 
     def _bind(self, policy: TD3XPolicy) -> tuple[TD3XPolicy, PredictionBinding]:
-        binding, choice = self._binding, self._settings.engine
-        policy = uncompiled(policy) if self._copy is None else self._copy.policy
+        if (twin := self._copy) is not None:  # Nobody can edit it.
+            return twin.policy, twin.binding
+        binding, choice, policy = self._binding, self._settings.engine, uncompiled(policy)
         if binding is None or not binding.fits(choice, policy):
             self._binding = binding = PredictionBinding(choice, policy)
         return policy, binding
@@ -77,18 +78,18 @@ class Acting:
     def on_copy(self, policy: TD3XPolicy) -> Iterator[None]:
         """Act on a copy of the policy, which changes only in ``publish``. The kernels are loaded at once."""
         try:
-            self._lock, self._copy = threading.RLock(), _Copy(uncompiled(policy))
+            self._lock, self._copy = threading.RLock(), _Copy(uncompiled(policy), self._settings.engine)
             space = policy.actor.observation_space
             self.scaled(policy, from_parts({key: np.zeros(part.shape) for key, part in space_parts(space).items()}))
             yield
         finally:
-            self._lock, self._copy, self._binding = nullcontext(), None, None
+            self._lock, self._copy = nullcontext(), None
 
     def publish(self, policy: TD3XPolicy) -> None:
         """Bring the copy up to date. An action waits for this, but never sees half of it."""
         assert self._copy is not None
         if self._copy.original is not uncompiled(policy) or not self._copy.watch.same_structure():
-            self._copy = _Copy(uncompiled(policy))
+            self._copy = _Copy(uncompiled(policy), self._settings.engine)
         with self._lock:
             self._copy.refresh()
 

@@ -169,7 +169,7 @@ class Settings:
     trust_radius: Annotated[Limit | None, _must_be("a number of at least 0, or None")] = field(
         default=None,
         doc="how far online learning lets the scaled action stray from a slowly moving anchor. "
-        "None for 0.05 after ``learn_offline`` and otherwise no limit, and inf for no limit.",
+        "inf for no limit. None for none either, except after ``learn_offline``, when the log decides.",
     )
     background_updates: Flag = field(
         default=False, doc="whether ``learn`` updates on another thread, so that a real-time env never waits"

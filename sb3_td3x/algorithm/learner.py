@@ -131,9 +131,9 @@ class Learner:
             critic_rate = scheduled("critic_learning_rate", own, progress)
             self._log.logger.record("train/critic_learning_rate", critic_rate)
         if self._is_offline and self._bc_alpha is None:
-            self._log.logger.record("train/actor_learning_rate", rate := trust.cloning_rate(rate, progress))
-        elif self.trust_radius() is not None:
-            self._log.logger.record("train/actor_learning_rate", rate := rate * trust.RATE_SHARE)
+            self._log.logger.record("train/actor_learning_rate", rate := trust.offline_rate(rate, progress))
+        elif (radius := self.trust_radius()) is not None:
+            self._log.logger.record("train/actor_learning_rate", rate := trust.online_rate(rate, radius))
         for optimizer in optimizers:
             update_learning_rate(optimizer, critic_rate if optimizer is critics else rate)
 
@@ -199,7 +199,8 @@ class Learner:
         results = self._update(batch, with_actor=(self.n_updates + 1) % self._settings.policy_delay == 0)
         self.n_updates += 1
         if self._is_offline:
-            self.trust_region = TrustRegion(after_offline=True)
+            explored = results.get("train/explored_radius", self.trust_region.explored or 0)
+            self.trust_region = TrustRegion(float(explored))
         elif self.trust_radius() is not None:
             self.trust_region.updates += 1
         return results

@@ -98,14 +98,15 @@ class Rule(BaseRule):
 
     def anchored_loss(self, batch: ReplayBufferSamples, actions: Tensor, penalty: Tensor | int) -> Tensor:
         """Climb the values, but stay near actions that the critics can judge: the log's, or the target actor's."""
-        if self.options.anchor == "td3_bc":
-            values = self.action_values(batch, actions)
-            return losses.with_cloning(values, actions, batch.actions, self.settings.bc_alpha) + penalty
-        if self.options.anchor == "log":
-            anchors, radius = batch.actions, losses.explored_radius(actions, batch.actions)
-        else:
+        if self.options.anchor == "target":
             with torch.no_grad():
                 anchors, radius = self.actor_target(batch.observations), self.settings.trust_radius
+        else:
+            anchors, radius = batch.actions, losses.explored_radius(actions, batch.actions)
+            self.log("explored_radius", radius)
+        if self.options.anchor == "td3_bc":
+            values = self.action_values(batch, actions)
+            return losses.with_cloning(values, actions, anchors, self.settings.bc_alpha) + penalty
         probes = actions.detach().requires_grad_()
         (slopes,) = torch.autograd.grad(self.action_values(batch, probes).sum(), probes)
         return losses.within_radius(actions, anchors, slopes, radius, penalty)

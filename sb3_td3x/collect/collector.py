@@ -133,7 +133,8 @@ class Collector:
             return
         if (window := self._task.window) is not None:
             self.recent = window.remember(self.recent, self.last_obs, np.asarray(actions, np.float32))
-            self.recent[ended_envs(step[4])] = 0  # These dones include the envs that were only resetting.
+            for env in ended_envs(step[4]):  # These dones include the envs that were only resetting.
+                self.recent[env] = 0
         self.last_obs, self.last_original_obs = seen, observations
 
     def _without_resets(self, *step: Any) -> list[Any]:

@@ -90,11 +90,14 @@ class Window:
         return np.zeros((rows, self.state_size), np.float32)
 
     def _frames(self, state: Array, observations: Any) -> dict[Any, Array]:
-        library, given, has_begun, frames = _library(state), parts(observations), state[:, :1] > 0, {}
+        library, given, frames = _library(state), parts(observations), {}
+        may_begin = library is torch or 0 in state[:, 0].tolist()  # A control loop is spared the padding.
         for key, place in self.places.items():
             newest = given[key].reshape(-1, (place.stop - place.start) // (self.length - 1))
             newest = newest.float() if library is torch else newest.astype(np.float32, copy=False)
-            past = library.where(has_begun, state[:, place], library.concatenate([newest] * (self.length - 1), axis=1))
+            past = state[:, place]
+            if may_begin:
+                past = library.where(state[:, :1] > 0, past, library.concatenate([newest] * (self.length - 1), axis=1))
             frames[key] = library.concatenate([past, newest], axis=1)
         return frames
 
