@@ -14,7 +14,7 @@ _UNCHANGED = nullcontext()
 # Torch has no public names for these.
 _in_func_transform = torch._C._are_functorch_transforms_active
 _is_batched = torch._C._functorch.is_legacy_batchedtensor
-_read_precision = torch._C._get_fp32_precision_getter  # type: ignore[attr-defined]
+_read_precision = torch._C._get_fp32_precision_getter
 
 
 def _is_jit_off() -> bool:

@@ -5,8 +5,8 @@ lies, and what is hooked to them. Walking the modules would cost more than a sma
 once and then only looked into.
 """
 
-from collections.abc import Iterable, Sequence
-from itertools import chain
+import gc
+from collections.abc import Sequence
 from operator import attrgetter, is_
 from typing import Any
 
@@ -23,7 +23,13 @@ GLOBAL_HOOKS = (
     torch_optimizer._global_optimizer_pre_hooks,
     torch_optimizer._global_optimizer_post_hooks,
 )
-_training_flags = attrgetter("requires_grad", *TENSOR_HOOKS)
+_hooks = attrgetter(*TENSOR_HOOKS)
+# It compares the tensors' layouts in one call, and also fails if torch's modes have changed. It has no public name.
+_TensorGuards: Any = torch._C._dynamo.guards.TensorGuards
+
+
+def _layout(tensor: Tensor) -> tuple[object, ...]:
+    return type(tensor), tensor.shape, tensor.is_contiguous(), tensor.dtype, tensor.device, tensor.requires_grad
 
 
 class Watch:
@@ -40,9 +46,11 @@ class Watch:
         parts = [*dict.fromkeys(part for module in modules for part in module.modules())]
         groups = [group for optimizer in optimizers for group in optimizer.param_groups]
         states = [state for optimizer in optimizers for state in optimizer.state.values()]
-        self._weights = [item for part in parts for item in (*part.parameters(False), *part.buffers(False))]
+        weights = [item for part in parts for item in (*part.parameters(False), *part.buffers(False))]
         self._trained = [parameter for group in groups for parameter in group["params"]]
-        self.tensors = self._weights + [item for state in states for item in state.values() if torch.is_tensor(item)]
+        carried = [item for state in states for item in state.values() if torch.is_tensor(item)]
+        self.tensors = [*dict.fromkeys(weights + carried)]
+        self._laid_out = [*dict.fromkeys(self.tensors + self._trained)]
         self._namespaces = [vars(item) for item in (*parts, *optimizers)]  # They grow when a method is replaced.
 
         entries = [(vars(part), name) for part in parts for name in attributes if name in vars(part)]
@@ -58,22 +66,18 @@ class Watch:
         containers += [getattr(parameter, name) for parameter in self._trained for name in TENSOR_HOOKS]
         containers = [container for container in containers if isinstance(container, dict | list)]
         self._empty = [container for container in containers if not container]
-        self._filled: list[Iterable[Any]] = [
-            container.values() if isinstance(container, dict) else container for container in containers if container
-        ]
+        self._filled = [container for container in containers if container]
         self._seen_objects, self._seen_facts = self._objects(), self._facts()
+        self._guards = _TensorGuards(*self._laid_out, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+        self._layouts = [*map(_layout, self._laid_out)]
         self._addresses = [*map(Tensor.data_ptr, self.tensors)]
 
     def _objects(self) -> list[Any]:
-        return [*chain.from_iterable(self._filled), *map(dict.get, self._owners, self._keys, strict=False)]
+        """The collector lists what the containers hold far sooner than a loop could."""
+        return [*gc.get_referents(*self._filled), *map(dict.get, self._owners, self._keys, strict=False)]
 
     def _facts(self) -> list[Any]:
-        return [
-            *map(Tensor.is_contiguous, self._weights),
-            *map(Tensor.numel, self.tensors),
-            *map(_training_flags, self._trained),
-            *map(len, self._namespaces),
-        ]
+        return [*map(_hooks, self._trained), *map(len, self._namespaces)]
 
     def same_structure(self) -> bool:
         """Whether all is as it was, except perhaps for where the tensors' memory lies."""
@@ -83,6 +87,7 @@ class Watch:
             and all(map(is_, objects, self._seen_objects, strict=False))
             and not any(self._empty)
             and self._facts() == self._seen_facts
+            and (self._guards.check(*self._laid_out) or [*map(_layout, self._laid_out)] == self._layouts)
         )
 
     def unchanged(self) -> bool:

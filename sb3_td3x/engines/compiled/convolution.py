@@ -48,7 +48,7 @@ class KernelLayers(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         is_convolution = func is functional.conv2d and args[4:] == ((0, 0), (1, 1), 1)
         if (is_convolution or (func is functional.linear and len(args) == 3)) and all(map(_is_plain, args[:3])):
-            images, weight, bias, stride = args[:4] if is_convolution else (*args, ())
+            (images, weight, bias), stride = args[:3], args[3] if is_convolution else ()
             plan = self._plan(images.shape, weight.shape, bias.shape, stride, images.is_contiguous())
             if plan is not None and not is_transformed(images):
                 return _Layer.apply(images, weight, bias, plan)

@@ -14,7 +14,7 @@ aten = torch.ops.aten
 NONE, MEAN, SUM = range(3)  # A loss's reduction.
 MOST_PRODUCTS = 2**18  # In a matrix product, which is written out in full.
 
-type Axes = Sequence[int] | None
+type Axes = list[int] | None
 
 
 def _reduced(losses: Tensor, reduction: int) -> Tensor:

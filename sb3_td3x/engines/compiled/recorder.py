@@ -254,7 +254,7 @@ class Recorder(TorchDispatchMode):
             tape.reduce(REDUCTIONS[op], out, operands[0], sorted(axis % args[0].ndim for axis in axes))
         elif op in INDEXINGS:
             require(not kwargs.get("reduce") and args[0].ndim and args[2].ndim, lacking)
-            self._index(INDEXINGS[op], out, *operands[:4])
+            self._index(INDEXINGS[op], out, operands[0], args[1], *operands[2:4])
         else:
             tape.copy(out, operands[0])
         return result

@@ -59,7 +59,8 @@ class Stack:
         indices = [index for index, parameter in enumerate(tables.parameters) if parameter.requires_grad]
         if not (indices and loss.requires_grad):
             return
-        self.arrivals = arrivals = {}
+        arrivals: dict[int, list[tuple[Passage, Call]]] = {}
+        self.arrivals = arrivals
         reached: list[extraction.Extraction] = []
         if recorder is not None:
             recorder.reached = reached

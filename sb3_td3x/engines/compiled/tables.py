@@ -48,7 +48,8 @@ class Tables:
 
     def __init__(self, mlps: Mlps, n_others: int = 0) -> None:
         self.mlps, self.layers = mlps, mlps.networks[0]
-        self.shapes = [shape for net in mlps.networks for one in net for shape in ((one.n_out, one.n_in), (one.n_out,))]
+        sizes = [(layer.n_out, layer.n_in) for network in mlps.networks for layer in network]
+        self.shapes: list[tuple[int, ...]] = [shape for size in sizes for shape in (size, size[:1])]
         self.records = np.zeros(len(self.shapes) + n_others, PARAMETER)
         self.record_addresses = [self.records.ctypes.data + i * PARAMETER.itemsize for i in range(len(self.records))]
         self._leases: list[tuple[Lease, np.ndarray]] = []
@@ -134,7 +135,7 @@ class TrainingTables(Tables):
 
     def enrol(self, indices: range) -> None:
         """Give some parameters a gradient, and the state that torch's Adam would make at their first step."""
-        parameters, shapes = (values[indices.start : indices.stop] for values in (self.parameters, self.shapes))
+        parameters, shapes = [self.parameters[i] for i in indices], [self.shapes[i] for i in indices]
         for index, parameter, shape in zip(indices, parameters, shapes, strict=True):
             if not self.optimizer.state.get(parameter):
                 arrays = np.zeros((), np.float32), zeros(shape), zeros(shape)
@@ -175,8 +176,8 @@ class TrainingTables(Tables):
         """Turn a backward pass into the parameters' gradients. The last pass also takes Adam's step."""
         values, slopes, place, rows = passage
         arguments = (*self._heads[member], rows, values.tables[place], slopes.tables[place], adds, is_last)
-        reads = (values.input_addresses[0], values.output_addresses[place], slopes.output_addresses[place])
-        reads += tuple(self.gradients[index].data_ptr() for index in self.indices(member) if adds)
+        sums = [self.gradients[index].data_ptr() for index in self.indices(member) if adds]
+        reads = (values.input_addresses[0], values.output_addresses[place], slopes.output_addresses[place], *sums)
         return Instruction(Op.STEP, arguments, (rows + VALUE_WORK) * self._products, reads, group=group)
 
     def count_steps(self, indices: range) -> Instruction:

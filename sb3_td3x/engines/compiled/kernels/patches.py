@@ -81,7 +81,7 @@ def convolve(op: int, arguments: int, part: int, parts: int) -> None:
         patches = Matrix(layer.scratch + part * CHUNK * stride, min(CHUNK, last - row), right - left, stride, FLOAT)
         outputs = window(_contiguous(layer.outputs, last, layer.n_out), row, 0, CHUNK, layer.n_out)
         if op == Op.SPREAD:
-            out, a, b, start = patches, outputs, weight, np.int64(0)
+            out, a, b, start = patches, outputs, weight, 0
         elif op == Op.CONVOLVE:
             out, a, b, start = outputs, patches, transposed(weight), layer.bias
         else:
@@ -90,6 +90,6 @@ def convolve(op: int, arguments: int, part: int, parts: int) -> None:
                 elementwise.sum_rows(layer.bias, outputs, row)
         if op != Op.SPREAD:
             _move(layer, patches, row, left, op == Op.SPREAD)
-        multiply(out, a, b, start, NO_FLOOR, op != Op.CONVOLVE or layer.has_zeros != 0)
+        multiply(out, a, b, np.int64(start), NO_FLOOR, op != Op.CONVOLVE or layer.has_zeros != 0)
         if op == Op.SPREAD:
             _move(layer, patches, row, left, op == Op.SPREAD)

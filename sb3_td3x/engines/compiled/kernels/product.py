@@ -80,12 +80,15 @@ def _strip_kernel(height: int, width: int) -> Any:
     @kernel
     def accumulate(strip: Strip) -> None:
         out, start, a, tile, masks, floor, upcoming = strip
+        only_adds = start.address == out.address and floor == NO_FLOOR
         for row in range(0, a.rows, height):
             left = a.rows - row
             bits = np.uint64(0)
             for offset in range(height):
                 bits |= words(masks)[row + min(offset, left - 1)]
                 _fetch_row(upcoming, row + offset)
+            if only_adds and not bits:
+                continue
             block = load_block(height, width, at(start, row, 0), start.row_stride, left)
             while bits:
                 k = lowest_bit(bits)
@@ -147,7 +150,7 @@ def _find_nonzeros(masks: int, a: Matrix, has_zeros: bool) -> tuple[int, int]:
     if not has_zeros:
         for i in range(a.rows):
             words(masks)[i] = every_column
-        return a.rows * a.columns, a.rows * a.columns
+        return a.rows * a.columns, (a.rows + 3) // 4 * 4 * a.columns
     if a.column_stride == FLOAT:
         for i in range(a.rows):
             bits = np.uint64(0)
