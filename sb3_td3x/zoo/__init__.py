@@ -3,10 +3,11 @@
 import copy
 import functools
 import inspect
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from sb3_td3x.settings import SCHEDULED, written_schedules
+from sb3_td3x.settings import KINDS, SCHEDULED, written_schedules
 
 NAME = "td3x"
 OWN_SCHEDULES = [name for name in SCHEDULED if name != "learning_rate"]  # The zoo reads that one itself.
@@ -61,11 +62,14 @@ def register_training() -> None:
     def preprocess_ours(self: Any, hyperparams: dict[str, Any]) -> Any:
         if self.algo != NAME:
             return preprocess(self, hyperparams)
-        # The zoo reads "lin_0.1" as a schedule for four fixed keys only. YAML also leaves "1e-3" as text.
-        for key in OWN_SCHEDULES:
+        for key in hyperparams.keys() & {*KINDS, "n_timesteps", "noise_std"}:  # The zoo's YAML leaves "1e-3" as text.
+            if isinstance(hyperparams[key], str):
+                with suppress(ValueError):
+                    hyperparams[key] = float(hyperparams[key])
+        for key in OWN_SCHEDULES:  # The zoo reads "lin_0.1" as a schedule for four fixed keys only.
             if isinstance(text := hyperparams.get(key), str):
                 try:
-                    hyperparams[key] = utils.linear_schedule(text[4:]) if text.startswith("lin_") else float(text)
+                    hyperparams[key] = utils.linear_schedule(text.removeprefix("lin_"))
                 except ValueError:
                     raise ValueError(f"{key} must be a number or lin_<number>, got {text!r}") from None
         schedules = written_schedules(hyperparams)  # The zoo would refuse them, so they go around it.

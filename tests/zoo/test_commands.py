@@ -161,6 +161,12 @@ def test_trial_keeps_the_entry_and_can_be_repeated_in_each_way(train, capsys, ta
     assert train(task) == trial
 
 
+def test_numbers_may_be_typed_with_an_exponent_alone(train):
+    entry = "policy: MlpPolicy, n_timesteps: 2e1, buffer_size: 1e3, learning_rate: 3e-4, tau: 5e-3, batch_size: 1e1"
+    Path("mine.yml").write_text(f"Pendulum-v1: {{{entry}}}")
+    assert train("Pendulum-v1").items() >= {"learning_rate": 3e-4, "tau": 5e-3, "batch_size": 10}.items()
+
+
 @pytest.mark.filterwarnings("ignore")
 def test_trial_of_the_first_release_gives_the_model_that_it_trained(train):
     storage = optuna.storages.JournalStorage(optuna.storages.journal.JournalFileBackend("study.log"))
