@@ -6,6 +6,7 @@ import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
@@ -89,6 +90,26 @@ def test_every_variant_starts_before_any_second_seed(tmp_path, monkeypatch):
     monkeypatch.setattr(runner, "_outcomes", lambda _client, runs, *_: started.extend(runs) or ())
     main(["study", str(write(tmp_path))])
     assert [run.seed for run in started] == [3, 3, 4, 4]
+
+
+def test_runs_that_end_in_quick_succession_are_all_stored_and_share_a_report(tmp_path, monkeypatch):
+    clock, reported = [0], []
+
+    def write_slowly(_study, _runs, store, _stem):
+        clock[0] += 1
+        reported.append((len(store), len(json.loads((tmp_path / "trial_runs.json").read_text()))))
+
+    def outcomes(_client, runs, *_):
+        for run in runs:
+            clock[0] += 5
+            yield run, []
+
+    monkeypatch.setattr(runner, "time", SimpleNamespace(monotonic=lambda: clock[0]))
+    monkeypatch.setattr(runner, "_connect", lambda *_: "a client")
+    monkeypatch.setattr(runner, "_outcomes", outcomes)
+    monkeypatch.setattr(report, "write", write_slowly)
+    main(["study", str(write(tmp_path))])
+    assert reported == [(1, 1), (3, 3), (4, 4)]
 
 
 @pytest.mark.parametrize(
@@ -284,7 +305,13 @@ MINE = """
 import torch
 from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.torch_layers import FlattenExtractor
-from sb3_td3x import MlpPolicy
+from sb3_td3x import MlpPolicy, Rule
+
+class Timid(Rule):
+    weight: float = 0.0
+
+    def actor_loss(self, batch):
+        return super().actor_loss(batch) + self.weight * self.actor(batch.observations).square().mean()
 
 class Policy(MlpPolicy): ...
 class Buffer(ReplayBuffer): ...
@@ -334,6 +361,8 @@ variants:
       batch_size: 8
       learning_rate: mine:rate
       policy: mine:Policy
+      rule: mine:Timid
+      rule_kwargs: {weight: 1.0}
       replay_buffer_class: mine:Buffer
       policy_kwargs: {net_arch: [8], features_extractor_class: mine:Halved, activation_fn: mine:Curve}
 """
@@ -353,6 +382,7 @@ def test_classes_come_by_import_path(own):
     model = plan.read(own)[1][0].build()
     parts = model.policy, model.replay_buffer, model.actor.features_extractor, model.actor.mu[1]
     assert [type(part).__name__ for part in parts] == ["Policy", "Buffer", "Halved", "Curve"]
+    assert (model.rule.__name__, model.rule_kwargs) == ("Timid", {"weight": 1})
     assert (model.lr_schedule(0.5), model.observation_space.shape) == (2.5e-4, (4,))
 
 
@@ -386,6 +416,8 @@ def test_env_is_part_of_a_runs_digest(own, old, new):
     ("good", "bad", "message"),
     [
         ("mine:Policy", "yours:Policy", "variants.own.*cannot import yours:Policy.*No module"),
+        ("mine:Timid", "mine:Policy", "variants.own.*rule must be"),
+        ("weight: 1.0", "wait: 1.0", "variants.own.*wait"),
         ("mine:Halved", "mine:Halfed", "cannot import mine:Halfed.*no attribute"),
         ("plant:Plant", "plant:Plan", "tasks.rich: cannot import parts.plant:Plan"),
         ("parts.plant", "parts.plan", "tasks.rich: No module"),

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import time
 import uuid
 from collections.abc import Iterator
 from contextlib import ExitStack
@@ -20,6 +21,7 @@ from sb3_td3x.experiments.study.trial import Point
 from sb3_td3x.persistence.files import replacing
 
 SAVE_SECONDS = 60.0
+REPORT_SHARE = 0.1  # Of the time. A report covers all the runs so far, so a large study cannot have one for each.
 # By default Dask samples each worker every few milliseconds for its dashboard, on the cores that are training.
 UNWATCHED = {
     "distributed.worker.profile.enabled": False,
@@ -94,7 +96,7 @@ def _read_store(path: Path, runs: list[Run]) -> dict[str, Any]:
 
 
 def run(file: Path, output: Path | None, scheduler: str | None, workers: int, checkpoints: Path) -> None:
-    stem, failures = (output or file.parent) / file.stem, 0
+    stem, failures, report_due = (output or file.parent) / file.stem, 0, time.monotonic()
     store_path = Path(f"{stem}_runs.json")
     try:
         study, runs = plan.read(file)
@@ -114,7 +116,9 @@ def run(file: Path, output: Path | None, scheduler: str | None, workers: int, ch
                 store[str(run)] = {"digest": run.digest(), "points": outcome}
                 with replacing(store_path, ".json") as draft:
                     draft.write(json.dumps(store).encode())
-                report.write(study, runs, store, stem)
+                if (start := time.monotonic()) >= report_due:
+                    report.write(study, runs, store, stem)
+                    report_due = start + (time.monotonic() - start) / REPORT_SHARE
     except StudyError as error:
         raise SystemExit(f"{file}: {error}") from None
     print(report.write(study, runs, store, stem))
