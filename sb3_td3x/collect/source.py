@@ -214,10 +214,10 @@ class Batched:
     def step(self, actions: np.ndarray) -> Outcome:
         observations, *columns, infos = self._base.step(actions)
         infos = as_infos(infos)
-        for name, column in zip(("rewards", "dones", "infos"), (*columns, [None] * len(infos)), strict=True):
-            if np.size(column) != self._count:
-                raise EnvError(f"{np.size(column)} values", name, f"There must be one for each of {self._count} envs")
         rewards, dones = as_array(columns[0], "rewards").flatten(), as_array(columns[1], "dones").flatten() != 0
+        for name, count in (("rewards", len(rewards)), ("dones", len(dones)), ("infos", len(infos))):
+            if count != self._count:
+                raise EnvError(f"{count} values", name, f"There must be one for each of {self._count} envs")
         require_finite(rewards, "reward")
         for index in dones.nonzero()[0].tolist():
             if (final := infos[index].get("terminal_observation")) is not None:

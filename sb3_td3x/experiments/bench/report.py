@@ -64,7 +64,7 @@ def _chart(rows: list[Row], path: Path) -> None:
     axes.set_yticks(range(len(rows)), [row.name for row in rows], fontsize=8)
     axes.set_ylim(len(rows) - 0.4, -0.6)
     axes.axvline(1, color="black", linewidth=0.7)
-    axes.legend(title="Peer", loc="lower right")
+    figure.legend(loc="outside upper center", ncols=len(PEERS))
     figure.savefig(path, dpi=110)
 
 

@@ -28,7 +28,7 @@ class Synthetic(gym.Env):
         self.action_space = gym.spaces.Box(-1, 1, (actions,))
 
     def _observe(self) -> np.ndarray:
-        return self.np_random.standard_normal(self.observation_space.shape, np.float32)
+        return np.asarray(self.np_random.standard_normal(self.observation_space.shape), np.float32)
 
     @override
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[np.ndarray, dict]:
