@@ -18,7 +18,7 @@ from stable_baselines3.common.evaluation import evaluate_policy
 
 from sb3_td3x import TD3X
 from sb3_td3x.collect.position import Position
-from sb3_td3x.collect.source import Batched
+from sb3_td3x.collect.source import EnvByEnv
 from sb3_td3x.collect.stream import Stream
 from sb3_td3x.collect.usage import Usage
 from sb3_td3x.engines.watch import Watch
@@ -248,7 +248,7 @@ GUARDS = {
     "noticing a callback's use of the env": (Stream, "was_used_elsewhere", lambda _: False),
     "counting steps and resets": (Usage, "total", lambda _: 0),
     "checking where a call left the env": (Position, "reach", lambda *_: None),
-    "copying an observation before the reset": ("sb3_td3x.collect.stream.source_for", Batched),
+    "copying an observation before the reset": (EnvByEnv, "_final", lambda _, observation, index: observation),
     "forgetting the history at a break": (Window, "blank", lambda window, rows: np.ones((rows, window.state_size))),
     "noticing edited weights": (Watch, "unchanged", lambda _: True),
 }
@@ -258,4 +258,4 @@ GUARDS = {
 def test_machine_fails_without(guard, monkeypatch):
     monkeypatch.setattr(*GUARDS[guard])
     with pytest.raises(AssertionError):
-        run_state_machine_as_test(BothEngines, settings=SEARCH)
+        run_state_machine_as_test(BothEngines, settings=settings(SEARCH, max_examples=300))
