@@ -117,7 +117,8 @@ class Encoder:
     def _object(self, value: Any, place: Place) -> Node:
         kind = type(value)
         if place.allows(kind, classes.OBJECT_BASES):
-            make, arguments, state, *rest = [*value.__reduce_ex__(5), None]
+            make, arguments, *rest = value.__reduce_ex__(5)
+            state = rest.pop(0) if rest else None
             is_plain = make is copyreg.__newobj__ and arguments == (kind,) and not any(rest)  # type: ignore[attr-defined]
             takes_state = hasattr(kind, "__setstate__") or isinstance(state, dict | None)
             if is_plain and takes_state and not classes.shadows_a_method(kind, state):

@@ -112,9 +112,9 @@ class Translator:
                 return self._pairs("dict", value.items()) if value else {}
             case tuple() | set() | frozenset():
                 return {"$": type(value).__name__, "items": self._as_node(list(value))}
-            case type() if issubclass(value, Stub):
-                return {"$": "class", "name": str(value.name), "by_value": value.by_value}
-        return self._instance(value)
+            case Stub():
+                return self._instance(value)
+        return {"$": "class", "name": str(value.name), "by_value": value.by_value}
 
     def _instance(self, value: Stub) -> Node:
         name = str(name_of(value))
