@@ -141,7 +141,15 @@ USES_OF_THE_ENV = {
     "evaluate": lambda model, env: evaluate_policy(model, model.env, 1, warn=False),
     "evaluate on the bare env": lambda model, env: evaluate_policy(model, gym.Wrapper(env), 1, warn=False),
 }
+
+
+def change_activations(model, _layer):
+    for network in (one for one in model.policy.modules() if type(one) is torch.nn.Sequential):
+        network[1] = torch.nn.Tanh() if type(network[1]) is torch.nn.ReLU else torch.nn.ReLU()
+
+
 EDITS = {
+    "other activations": change_activations,
     "in place": lambda model, layer: layer.weight.mul_(0.5),
     "new memory": lambda model, layer: setattr(layer.weight, "data", layer.weight * 0.5),
     "load": lambda model, layer: layer.load_state_dict({name: -value for name, value in layer.state_dict().items()}),
@@ -207,8 +215,10 @@ class BothEngines(RuleBasedStateMachine):
         def action(model):
             EDITS[edit](model, next(one for one in getattr(model, network).modules() if type(one) is torch.nn.Linear))
 
-        for run in self.runs:
+        for run in self.runs:  # The engine is in use before the edit, and after it.
+            run.model.learn(4, reset_num_timesteps=False)
             run.do(action, after)
+            run.model.learn(2, reset_num_timesteps=False)
 
     @rule(force_reset=st.booleans(), after=when)
     def swap_the_env(self, force_reset, after):
@@ -244,10 +254,15 @@ SEARCH = settings(max_examples=40, stateful_step_count=12, phases=[Phase.generat
 TestBothEngines = BothEngines.TestCase
 TestBothEngines.settings = SEARCH
 
+
+def compare_only_the_number_of_envs(position, stream, _may_replay):
+    return None if len(position.episodes) == stream.base.num_envs else "the number differs"
+
+
 GUARDS = {
     "noticing a callback's use of the env": (Stream, "was_used_elsewhere", lambda _: False),
     "counting steps and resets": (Usage, "total", lambda _: 0),
-    "checking where a call left the env": (Position, "reach", lambda *_: None),
+    "checking where a call left the env": (Position, "reach", compare_only_the_number_of_envs),
     "copying an observation before the reset": (EnvByEnv, "_final", lambda _, observation, index: observation),
     "forgetting the history at a break": (Window, "blank", lambda window, rows: np.ones((rows, window.state_size))),
     "noticing edited weights": (Watch, "unchanged", lambda _: True),
