@@ -31,12 +31,19 @@ WIDE = {"policy_kwargs": {"net_arch": [200, 150]}, "batch_size": 128}  # Enough 
 def test_kernels_match_numpy_on_each_layout(layout):
     if layout == "avx2" and (platform.machine() != "x86_64" or NATIVE_LANES < 8):
         pytest.skip("this processor cannot run AVX2")
+    if layout == "avx512" and NATIVE_LANES == 16:
+        pytest.skip("the other tests run on this layout")
     result = python("-m", "pytest", "-q", *FILES, env=os.environ | LAYOUTS[layout])
     assert " passed" in result.stdout
 
 
 def test_importing_and_building_do_not_import_numba():
     python("-c", "import sys, sb3_td3x; sb3_td3x.TD3X('MlpPolicy', 'Pendulum-v1'); assert 'numba' not in sys.modules")
+
+
+def test_loading_cached_kernels_leaves_numbas_compiler_unloaded():
+    python("-c", LOAD)
+    python("-c", f"{LOAD}; import sys; assert 'numba.np.linalg' not in sys.modules")
 
 
 def copy_package(folder):
@@ -46,9 +53,11 @@ def copy_package(folder):
 
 def test_two_processes_fill_a_cold_cache_which_an_edit_to_any_kernel_outdates(tmp_path):
     kernels, env = copy_package(tmp_path), os.environ | {"NUMBA_DEBUG_CACHE": "1"}
+    (tmp_path / "small.py").write_text("def double(x):\n    return 2 * x\n")  # It stands in for the kernels' entry.
+    code = "import small, sb3_td3x.engines.compiled.kernels.cache as c; c.compile_entry(small.double, 'int64(int64)')"
 
     def load(_=None):
-        return python("-c", LOAD, env=env, cwd=tmp_path).stdout
+        return python("-c", code, env=env, cwd=tmp_path).stdout
 
     with ThreadPoolExecutor(2) as pool:
         assert any("data saved" in output for output in list(pool.map(load, range(2))))

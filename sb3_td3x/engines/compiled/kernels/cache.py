@@ -29,7 +29,8 @@ class SealedCache(FunctionCache):
     def load_overload(self, sig: Any, target_context: Any) -> Any:
         with suppress(OSError):
             if self.seal.read_bytes() == self._checksum():
-                return super().load_overload(sig, target_context)
+                # The public method first loads all of numba's compiler, and SciPy, which machine code does not need.
+                return self._load_overload(sig, target_context)
         return None
 
     @override
@@ -47,7 +48,7 @@ def compile_entry(function: Callable[..., Any], signature: str) -> tuple[Callabl
     sources = [path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))]
     machine = (sys.version, numba.__version__, vars(numba.config)["CPU_NAME"] or get_host_cpu_name(), FEATURES, LANES)
     function.__qualname__ = "enter_" + hashlib.sha256(repr((sources, machine)).encode()).hexdigest()[:16]
-    entry: Any = numba.njit(nogil=True, error_model="numpy")(function)
+    entry: Any = numba.njit(nogil=True, error_model="numpy", _nrt=False)(function)
     with suppress(RuntimeError, OSError):  # Neither the package's folder nor the user's cache may be writable.
         entry._cache = SealedCache(function)
     compiled, [result] = entry.compile(signature), entry.overloads.values()

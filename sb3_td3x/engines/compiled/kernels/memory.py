@@ -14,7 +14,8 @@ CACHE_LINE = 64
 BYTE, INT32, INT64 = ir.IntType(8), ir.IntType(32), ir.IntType(64)
 
 # Kernels are called from other kernels only, and "numpy" division needs no check for zero, so loops vectorise.
-OPTIONS: dict[str, Any] = {"error_model": "numpy", "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+# They allocate nothing, and so need none of numba's runtime.
+OPTIONS: dict[str, Any] = {"error_model": "numpy", "no_cpython_wrapper": True, "no_cfunc_wrapper": True, "_nrt": False}
 kernel = njit(**OPTIONS)
 summing_kernel = njit(fastmath={"reassoc", "contract"}, **OPTIONS)  # A sum vectorises only if its order may change.
 helper = njit(forceinline=True, **OPTIONS)
