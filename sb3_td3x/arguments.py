@@ -102,7 +102,7 @@ def _check_policy(settings: Settings, policy_class: type) -> None:
     if issubclass(policy_class, TD3XPolicy):  # Another class may read these arguments in its own way.
         for name in keywords.keys() & POLICY_KINDS:
             checked(name, POLICY_KINDS[name], keywords[name])
-        layers = keywords.get("net_arch") or []
+        layers: Any = keywords.get("net_arch") or []
         for key in ("pi", "qf") if isinstance(layers, dict) else ():
             checked(f"net_arch[{key!r}]", Widths, layers.get(key))
         checked(

@@ -21,13 +21,19 @@ from torch import Tensor, nn
 
 from sb3_td3x.networks import Actor, Critics, SquashedPolicy
 from sb3_td3x.observations.normalizer import NormalizedExtractor, Normalizer, vector_shapes
-from sb3_td3x.observations.parts import each
+from sb3_td3x.observations.parts import Columns, each
 from sb3_td3x.observations.recurrence import Recurrence
 from sb3_td3x.observations.window import Window
 
 
 def _without(space: spaces.Space, keys: Sequence[str]) -> spaces.Space:
     return spaces.Dict([(key, part) for key, part in space.items() if key not in keys]) if keys else space  # type: ignore[attr-defined]
+
+
+def _forecast_columns(space: spaces.Space, window: Window | None) -> tuple[Columns, ...]:
+    """In a window only the newest observation is news. The rest would take the critics' effort, and teach nothing."""
+    sizes = {key: math.prod(shape) for key, shape in vector_shapes(space).items()}
+    return tuple((key, slice(0, size)) if window is None else window.newest(key, size) for key, size in sizes.items())
 
 
 def _check_critic_only(keys: Sequence[str], space: spaces.Space, shares_extractor: bool) -> None:
@@ -109,7 +115,7 @@ class TD3XPolicy(SquashedPolicy):
         self.recurrence = None if window is None else Recurrence(window)
         self.input_space = observation_space if window is None else window.space  # The critics'.
         self.critic_forecasts, shapes = critic_forecasts, vector_shapes(self.input_space)
-        self.forecast_keys = tuple(shapes) if critic_forecasts else ()
+        self.forecast_columns = _forecast_columns(observation_space, window) if critic_forecasts else ()
         actor_space = _without(self.input_space, critic_only_keys)
         self.normalizer = Normalizer(self.input_space, actor_space) if normalize_observations and shapes else None
 
@@ -118,13 +124,13 @@ class TD3XPolicy(SquashedPolicy):
         common |= {"observation_space": self.input_space, "activation_fn": activation_fn}
         actor_arch, critic_arch = get_actor_critic_arch(net_arch)
         self.net_args = common | {"net_arch": actor_arch}
-        self.actor_kwargs = self.net_args | {"observation_space": actor_space}
+        self.actor_kwargs: dict[str, Any] = self.net_args | {"observation_space": actor_space}
         self.critic_kwargs = common | {"net_arch": critic_arch, "n_critics": n_critics}
         self.critic_kwargs["share_features_extractor"] = share_features_extractor
         if critic_layer_norm:  # SB3's own critic, which a subclass may build, takes neither of these.
             self.critic_kwargs["layer_norm"] = True
         if critic_forecasts:
-            self.critic_kwargs["n_forecasts"] = sum(map(math.prod, shapes.values()))
+            self.critic_kwargs["n_forecasts"] = sum(chosen.stop - chosen.start for _, chosen in self.forecast_columns)
         self._build(lr_schedule)
 
     def _build(self, lr_schedule: Schedule) -> None:

@@ -19,7 +19,7 @@ def _adapter(kind: Any) -> TypeAdapter[Any]:
 
 def from_plain[T](kind: type[T], plain: object) -> T | None:
     """The inverse of ``as_plain``. A value of the wrong type is a ValueError."""
-    return _adapter(kind).validate_python(plain)
+    return _adapter(kind).validate_python(plain)  # type: ignore[arg-type]
 
 
 def generator_from(state: dict[str, Any]) -> np.random.Generator:

@@ -160,7 +160,7 @@ class State:
         """What is missing keeps its present value. With an env, the number of envs is that env's."""
         self.is_loaded, self._is_resuming = True, "global_generators" in state
         self._saved_generators = state.get("global_generators")
-        self.task.observation_space = from_plain(spaces.Space, state["observation_space"])  # type: ignore[assignment, type-abstract]
+        self.task.observation_space = from_plain(spaces.Space, state["observation_space"])  # type: ignore[assignment]
         self.task.action_space = from_plain(spaces.Box, state["action_space"])  # type: ignore[assignment]
         self.task.n_envs = self.env.num_envs if self.env is not None else int(state.get("n_envs", 1))
         for name in state.keys() & KINDS:

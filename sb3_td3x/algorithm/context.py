@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from sb3_td3x.engines import Engine, Network
+from sb3_td3x.observations.parts import Columns
 
 type Observations = Any  # A tensor, or a dict of them.
 
@@ -26,7 +27,7 @@ class Options(NamedTuple):
     # What the actor is tied to. Offline it is the logged actions, by TD3+BC's loss or within a radius.
     anchor: Literal["td3_bc", "log", "target", None] = None
     holds_actor: bool = False  # Only the critics learn.
-    forecast_keys: tuple[str | None, ...] = ()  # The parts of an observation whose change the critics forecast.
+    forecast_columns: tuple[Columns, ...] = ()  # The values of an observation whose change the critics forecast.
 
 
 class Numbers[Number](NamedTuple):
@@ -154,7 +155,7 @@ def _setting_names(rule: type[BaseRule]) -> tuple[str, ...]:
 
 def own_settings(rule: type[BaseRule], given: dict[str, Any]) -> dict[str, Any]:
     """A rule's settings: the given ones, and the defaults of the others."""
-    names = _setting_names(rule)
+    names = _setting_names(rule)  # type: ignore[arg-type]
     for name in given:
         if name not in names:
             raise ValueError(

@@ -169,7 +169,7 @@ class Learner:
             smooths_actions=settings.action_smoothness > 0,
             anchor=offline_anchor if self._is_offline else None if radius is None else "target",
             holds_actor=radius is not None and self.trust_region.holds_actor(),
-            forecast_keys=vars(networks.policy).get("forecast_keys", ()),  # A policy of the user's own may have none.
+            forecast_columns=vars(networks.policy).get("forecast_columns", ()),  # A user's policy may have none.
         )
         numbers = Numbers(
             gamma=settings.gamma,

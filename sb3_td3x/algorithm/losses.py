@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from sb3_td3x.algorithm.context import Observations
-from sb3_td3x.observations.parts import parts
+from sb3_td3x.observations.parts import Columns, parts
 
 PRIORITY_EXPONENT = 0.4
 LARGEST_PRIORITY = 100.0  # An error of 100,000. It bounds the work of sampling.
@@ -75,10 +75,10 @@ def overshoot(sums: Tensor, limit: Tensor) -> Tensor:
     return OVERSHOOT_WEIGHT * (sums.abs() - limit).relu().square().mean()
 
 
-def changes(before: Observations, after: Observations, keys: Sequence[str | None]) -> Tensor:
-    """How the values in some parts of the observations changed, each over its root mean square in the batch."""
-    steps = [parts(after)[key].float() - parts(before)[key].float() for key in keys]
-    rows = [step.reshape(len(step), -1) for step in steps]
+def changes(before: Observations, after: Observations, columns: Sequence[Columns]) -> Tensor:
+    """How some values of the observations changed, each over its root mean square in the batch."""
+    steps = [(parts(after)[key].float() - parts(before)[key].float(), chosen) for key, chosen in columns]
+    rows = [step.reshape(len(step), -1)[:, chosen] for step, chosen in steps]
     differences = torch.cat(rows, dim=1) if len(rows) > 1 else rows[0]
     return differences / differences.square().mean(dim=0).sqrt().clamp(min=TINY)
 

@@ -26,7 +26,7 @@ class Rule(BaseRule):
 
     def critic_loss(self, batch: ReplayBufferSamples, targets: Tensor) -> Tensor:
         """``mean((Q_i(s, a) - y) ** 2)``, summed over the critics. Prioritised replay has losses of its own."""
-        if self.options.forecast_keys:
+        if self.options.forecast_columns:
             values, forecast_loss = self.values_and_forecast_loss(batch)
             return self.value_loss(values, targets) + forecast_loss
         return self.value_loss(torch.cat(self.critic(batch.observations, batch.actions), dim=1), targets)
@@ -113,7 +113,7 @@ class Rule(BaseRule):
 
     def values_and_forecast_loss(self, batch: ReplayBufferSamples) -> tuple[Tensor, Tensor]:
         """A second task for the critics' hidden layers: to forecast how the observation changes."""
-        changes = losses.changes(batch.observations, batch.next_observations, self.options.forecast_keys)
+        changes = losses.changes(batch.observations, batch.next_observations, self.options.forecast_columns)
         outputs, count = all_outputs(self.critic, batch.observations, batch.actions), changes.shape[1]
         values, forecasts = zip(*(one.split([one.shape[1] - count, count], dim=1) for one in outputs), strict=True)
         return torch.cat(values, dim=1), losses.forecast(forecasts, changes)

@@ -103,7 +103,7 @@ class Update:
     ) -> None:
         self._structure, self._procedures = (), {}
         self._tensors = [torch.tensor(value, dtype=torch.float32, device=engine.device) for value in values]
-        numbers = Numbers._make(self._tensors[: len(Numbers._fields)])
+        numbers: Numbers[Tensor] = Numbers._make(self._tensors[: len(Numbers._fields)])
         if self._rule is None:
             self._context = Context(engine, self._rng, options, numbers)
         self._context.engine, self._context.options, self._context.numbers = engine, options, numbers
@@ -118,7 +118,7 @@ class Update:
     def __call__(self, batch: Batch, with_actor: bool) -> Results:
         """Make the update."""
         before, after = parts(batch.observations), parts(batch.next_observations)
-        inputs = [*before.values(), *map(after.get, before)]
+        inputs: list[Any] = [*before.values(), *map(after.get, before)]
         if batch.successors is not None:
             inputs += map(parts(batch.successors).get, before)
         inputs += [batch.actions, *batch[3:6]]
@@ -142,7 +142,8 @@ class Update:
         self._context.successors = successors[0] if successors else None
         columns = dones[:, None], rewards[:, None], discounts.expand(len(rewards))[:, None]
         batch = (ReplayBufferSamples if None in keys else DictReplayBufferSamples)(before, actions, after, *columns)
-        self._context.results = results = {}
+        results: dict[str, Tensor] = {}
+        self._context.results = results
         apply_rule(self._rule, self._context, batch, with_actor)
         errors = results.pop("errors", None)
         if self._context.options.prioritized_replay == "lap":

@@ -81,8 +81,8 @@ class AttributeContract(OffPolicyAlgorithm):
 
         def __getattr__(self, name: str) -> Any: ...
 
-    @property
     @override
+    @property
     def learning_rate(self) -> float | Schedule:
         """Assigning a rate or a schedule takes effect at the next update."""
         return self._state.settings.learning_rate

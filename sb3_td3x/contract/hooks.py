@@ -87,7 +87,7 @@ class HookContract(AttributeContract):
                 rollout = self.collect_rollouts(
                     self.env,  # type: ignore[arg-type]
                     callback=callback,
-                    train_freq=settings.train_freq,  # type: ignore[arg-type]
+                    train_freq=settings.train_freq,
                     replay_buffer=state.store.buffer,
                     action_noise=settings.action_noise,
                     learning_starts=settings.learning_starts,
@@ -269,7 +269,7 @@ class HookContract(AttributeContract):
         return ended
 
     @override
-    def _update_current_progress_remaining(self, num_timesteps: int, total_timesteps: int) -> None:
+    def _update_current_progress_remaining(self, num_timesteps: int, total_timesteps: float) -> None:
         self._state.progress.current_progress_remaining = share_remaining(num_timesteps, total_timesteps)
 
     @override

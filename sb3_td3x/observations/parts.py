@@ -9,6 +9,8 @@ from gymnasium import spaces
 CHUNK = 2**16  # Values, so that a float64 copy stays in the cache.
 LARGEST = float(np.finfo(np.float32).max)
 
+type Columns = tuple[str | None, slice]  # A part's key, and some of its values once it is flattened.
+
 
 def parts(observations: Any) -> dict[Any, Any]:
     """The arrays by key. A lone array has the key None."""

@@ -10,7 +10,7 @@ from gymnasium import spaces
 from stable_baselines3.common.preprocessing import get_action_dim
 
 from sb3_td3x.observations.normalizer import is_vector
-from sb3_td3x.observations.parts import parts, space_parts
+from sb3_td3x.observations.parts import Columns, parts, space_parts
 
 type Array = Any  # NumPy's or torch's, so that an exported file does just what ``predict`` does.
 
@@ -84,6 +84,11 @@ class Window:
         newest = {key: frames[key][:, -1] for key in self._unstacked if key in frames}
         named = {LONE_KEY if key is None else key: part for key, part in stacked.items()}
         return named | newest | {ACTIONS_KEY: actions}
+
+    def newest(self, key: str | None, size: int) -> Columns:
+        """Where the networks' input has the newest observation's part, which has that many values."""
+        start = (self.length - 1) * size if key in self.observed else 0
+        return LONE_KEY if key is None and not self.is_flat else key, slice(start, start + size)
 
     def blank(self, rows: int) -> np.ndarray:
         """The state of envs whose episodes are about to begin."""

@@ -51,13 +51,23 @@ def test_gradient_is_that_of_the_values_loss_plus_the_forecasts(engine, space, s
 def test_changes_worked_by_hand():
     """Bytes that fall do not wrap around, and a value that stands still is no division by zero."""
     before, after = (torch.tensor(rows, dtype=torch.uint8) for rows in ([[9, 5], [9, 5]], [[8, 5], [16, 5]]))
-    np.testing.assert_allclose(losses.changes(before, after, (None,)), [[-0.2, 0], [1.4, 0]], rtol=1e-6)
+    np.testing.assert_allclose(losses.changes(before, after, [(None, slice(0, 2))]), [[-0.2, 0], [1.4, 0]], rtol=1e-6)
 
 
 def test_critics_learn_that_only_the_clock_moves(engine):
     model = small(Ledger(), engine=engine, learning_rate=0.01, policy_kwargs=FORECASTS).learn(300)
     outputs = model.critic.qf1(torch.tensor([[0.0, 30, 2, 0]]))
     assert outputs[0, 1:].tolist() == pytest.approx([0, 0, 1], abs=0.3)
+
+
+@pytest.mark.parametrize("as_dict", [False, True])
+def test_only_the_newest_observation_of_a_window_is_forecast(as_dict):
+    model = small(Ledger(as_dict=as_dict), history=3, policy_kwargs=FORECASTS).learn(14)
+    batch = model.replay_buffer.sample(9)  # At an episode's start, the older observations stand still.
+    changes = losses.changes(batch.observations, batch.next_observations, model.policy.forecast_columns)
+    assert changes.tolist() == [[0, 0, 1] * (3 if as_dict else 1)] * 9
+    assert model.critic.qf0[-1].out_features == 1 + changes.shape[1]
+    assert model.engine_reason.endswith("is replayed")
 
 
 def test_images_and_discrete_parts_are_not_forecast():
