@@ -63,8 +63,9 @@ class ResumeCallback(BaseCallback):
 
     def _leave(self) -> None:
         """A scheduler signals the envs' processes too, perhaps first. Then ``learn()`` ends in an error from a pipe."""
+        errors = sys.exception(), getattr(sys.exception(), "__cause__", None)
         try:
-            if self._terminated or isinstance(sys.exception(), EOFError | ConnectionError):
+            if self._terminated or any(isinstance(error, EOFError | ConnectionError) for error in errors):
                 self._save()
         finally:
             self._release_sigterm()

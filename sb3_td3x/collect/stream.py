@@ -61,7 +61,7 @@ class Stream:
                 tap.insert()
             result = method(*arguments)
         except EnvError as error:
-            raise error.at(timestep) from None
+            raise error.at(timestep) from error.__cause__
         finally:
             for tap in self._taps:
                 tap.remove()

@@ -245,7 +245,7 @@ def test_run_is_saved_when_its_envs_processes_are_ended_first(tmp_path):
             process.join()
 
     model = small(env)
-    with pytest.raises((EOFError, ConnectionError)):
+    with pytest.raises(ValueError, match="Its process has ended"):
         model.learn(100, [ResumeCallback(tmp_path / "run", 100), At(20, end_them)])
     saved = TD3X.load_checkpoint(tmp_path / "run")
     assert (saved.num_timesteps, saved.replay_buffer.size()) == (20, 10)

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import math
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple, NoReturn, override
 
@@ -21,6 +22,7 @@ from sb3_td3x.settings import written_schedules
 Name = Annotated[str, Field(pattern=r"^[A-Za-z0-9][\w .,:/=+-]*$")]
 Seed = Annotated[int, Field(ge=0, lt=2**31)]
 EmptyIfBlank = BeforeValidator(lambda value: {} if value is None else value)
+NO_SATURATION_LIMIT = ("saturation_limit", math.inf)
 RESERVED = ("env", "seed")
 MOST_RUNS = 100_000
 MOST_FACTORS = 255
@@ -142,8 +144,9 @@ class Run(NamedTuple):
         return f"{self.variant} on {self.task}, seed {self.seed}"
 
     def digest(self) -> str:
-        # An env that is just the task's name is left out, so that results from version 0.1 keep their digests.
-        fields = self[:-1] if self.env == Recipe(self.task, {}, []) else self
+        # Results from version 0.1 keep their digests. It had no saturation limit, and an env was just a task's name.
+        run = self._replace(settings=dict(item for item in self.settings.items() if item != NO_SATURATION_LIMIT))
+        fields = run[:-1] if run.env == Recipe(run.task, {}, []) else run
         return hashlib.sha256(json.dumps(fields, sort_keys=True, default=_refuse).encode()).hexdigest()[:16]
 
     def arguments(self) -> dict[str, Any]:
