@@ -47,11 +47,12 @@ STRONG = {
     },
 }
 FROM_LOGS = STRONG | {  # The same networks, so that it can take over a policy that ``strong`` trained in a simulator.
-    "learning_rate": 1e-3,
-    "critic_learning_rate": 5e-4,
+    "learning_rate": LinearSchedule(start=1.5e-3, end=5e-5, end_fraction=1.0),
+    "critic_learning_rate": LinearSchedule(start=7e-4, end=1e-4, end_fraction=1.0),
     "learning_starts": 1000,
     "gamma": 0.98,
-    "exploration_noise": 0.06,
+    "exploration_noise": LinearSchedule(start=0.06, end=0.12, end_fraction=0.25),
+    "exploration_correlation": 0.5,
     "target_policy_noise": 0.06,
     "target_noise_clip": 0.15,
     "saturation_penalty": 0.0,

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 LEAST_RADIUS = 0.05  # After offline learning. The critics know Q's slope only about as far as exploration reaches.
 HELD_UPDATES = 3000  # At first only the critics learn, if they have yet to see what other actions do on this plant.
-ANCHOR_UPDATES = 3000  # The anchor moves by one radius in about this many updates.
+ANCHOR_UPDATES = 2000  # The anchor moves by one radius in about this many updates.
 FULL_RATE_RADIUS = 0.25
 
 # Adam's steps shake an actor, and a controller with integral action turns the least bias into a lasting error. So an

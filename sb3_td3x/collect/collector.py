@@ -42,6 +42,7 @@ class Collector:
         self.last_original_obs: Any = None  # As the buffer holds them.
         self.last_episode_starts: np.ndarray | None = None
         self.recent: np.ndarray | None = None  # With a history, the window's state.
+        self._intended: np.ndarray | None = None  # In the midst of a step.
         self._visit: Visit | None = None
         self._left_at: Position | None = None  # Between visits.
 
@@ -89,7 +90,7 @@ class Collector:
         self._left_at, self._visit = self.position(), None
 
     def _begin_episodes(self, visit: Visit) -> None:
-        stream, visit.is_settled = visit.stream, False
+        stream, visit.is_settled, self._intended = visit.stream, False, None
         self._store.mark_break()
         visit.first_attributes = attributes(stream.base)
         self.last_obs = stream.reset(self._progress.num_timesteps)
@@ -112,6 +113,13 @@ class Collector:
         window = self._task.window
         return self.last_obs if window is None else window.view(self.recent, self.last_obs)
 
+    def remember_instead(self, intended: np.ndarray) -> None:
+        """Keep this step's noise from the actor's history, though not from the buffer.
+
+        The clone of a controller with integral action builds on its last action, and would sum the noise.
+        """
+        self._intended = np.array(intended)
+
     def step(self, actions: np.ndarray) -> Outcome:
         visit, timestep = self._visit, self._progress.num_timesteps + len(actions)
         assert visit is not None
@@ -123,6 +131,7 @@ class Collector:
     def store(self, buffer: ReplayBuffer, actions: np.ndarray, outcome: Outcome, normalizer: Normalizer | None) -> None:
         assert self._visit is not None
         stream, (seen, rewards, dones, infos) = self._visit.stream, outcome
+        remembered, self._intended = actions if self._intended is None else self._intended, None
         observations = stream.stored_observations(seen)
         next_observations, rewards = stream.stored_outcome(observations, rewards, dones, infos)
         step = [self.last_original_obs, next_observations, actions, rewards, dones, infos]
@@ -132,7 +141,7 @@ class Collector:
         if self.last_obs is None:  # A callback's set_env() clears it, to ask for a reset.
             return
         if (window := self._task.window) is not None:
-            self.recent = window.remember(self.recent, self.last_obs, np.asarray(actions, np.float32))
+            self.recent = window.remember(self.recent, self.last_obs, np.asarray(remembered, np.float32))
             for env in ended_envs(step[4]):  # These dones include the envs that were only resetting.
                 self.recent[env] = 0
         self.last_obs, self.last_original_obs = seen, observations

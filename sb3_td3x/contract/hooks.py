@@ -219,7 +219,10 @@ class HookContract(AttributeContract):
         if state.learner.is_warming_up(self.actor, learning_starts):
             scaled = state.explorer.at_random((n_envs, *state.task.action_space.shape), action_noise)
         else:
-            scaled = state.explorer.around(self._scaled_prediction(), action_noise)
+            intended = self._scaled_prediction()
+            scaled = state.explorer.around(intended, action_noise)
+            if state.task.window is not None and state.learner.trust_radius() is not None:
+                state.collector.remember_instead(intended)
         return self.policy.unscale_action(scaled), scaled
 
     def _scaled_prediction(self) -> np.ndarray:

@@ -94,3 +94,15 @@ def test_policy_from_a_simulator_is_held_while_the_critics_meet_the_plant(name, 
     assert not torch.equal(weights(model.critic), weights(simulated.critic))
     np.testing.assert_array_equal(model.predict(POINTS)[0], simulated.predict(POINTS)[0])
     assert not torch.equal(weights(model.learn(9).actor), weights(simulated.actor))
+
+
+@pytest.mark.parametrize("radius", [0.05, None])
+def test_in_a_region_the_actors_history_has_no_noise_but_the_buffer_has(radius):
+    model = small(history=2, trust_radius=radius, exploration_noise=0.3, learning_starts=0, gradient_steps=0).learn(30)
+    buffer, state, intended = model.replay_buffer, None, []
+    for observation in buffer.observations[:30]:
+        action, state = model.predict(observation, state)
+        intended.append(model.policy.scale_action(action))
+    remembered, taken = model._state.collector.recent[0, -1], buffer.actions[29].item()
+    assert abs(taken - intended[-1].item()) > 0.01
+    assert remembered == pytest.approx(taken if radius is None else intended[-1].item(), abs=1e-6)
