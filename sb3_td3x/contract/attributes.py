@@ -88,6 +88,7 @@ class AttributeContract(OffPolicyAlgorithm):
         return self._state.settings.learning_rate
 
     @learning_rate.setter
+    @override
     def learning_rate(self, rate: float | Schedule) -> None:
         self._state.settings.learning_rate = rate
         if "lr_schedule" in vars(self):

@@ -1,19 +1,24 @@
 """Makes steps of a log that has a row for each sample: a step leads from one row to the next."""
 
 import math
+import os
 from collections.abc import Callable, Hashable, Iterable, Mapping
-from typing import Any, NamedTuple
+from typing import IO, TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
-import pandas as pd
 from gymnasium import spaces
 
 from sb3_td3x.observations.parts import from_parts, space_parts
 from sb3_td3x.offline.fields import FINITE, Rule, action_rule, observation_rule
-from sb3_td3x.offline.tables import Source, Table, open_table
 from sb3_td3x.offline.transitions import Log
 from sb3_td3x.task import Task
 
+if TYPE_CHECKING:  # Importing the readers takes 60 MB and a third of a second, which most programs need not pay.
+    import pandas as pd
+
+    from sb3_td3x.offline.tables import Table
+
+type Source = str | os.PathLike[str] | IO[str] | IO[bytes] | pd.DataFrame
 type Names = str | Iterable[Hashable]
 type Derived = str | Callable[[pd.DataFrame], Any]
 
@@ -75,11 +80,13 @@ def _episode_numbers(table: Table, episode: Derived | None) -> np.ndarray:
     if episode is None:
         return np.zeros(len(table), int)
     table, name = _column(table, "episode", episode)
-    return pd.factorize(table.labels(name))[0]
+    return table.labels(name).factorize()[0]
 
 
 def read(source: Source, layout: Layout, task: Task) -> tuple[Log, LogSummary]:
     """The last step before each break is marked as truncated, since a log does not say why it stops."""
+    from sb3_td3x.offline.tables import open_table
+
     seen = _observation_names(layout.observations, task.observation_space)
     done = _names("actions", layout.actions, task.action_space)
     for role, column in (("reward", layout.reward), ("episode", layout.episode)):

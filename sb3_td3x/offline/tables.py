@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Collection, Hashable, Sequence
 from itertools import repeat
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -12,8 +12,6 @@ import pandas as pd
 from sb3_td3x.offline import delimited, notation
 from sb3_td3x.offline.delimited import require_columns, spelling
 from sb3_td3x.offline.notation import MARK_NAMES, OTHER, Mark
-
-type Source = str | os.PathLike[str] | IO[str] | IO[bytes] | pd.DataFrame
 
 # The mark of a file that is not known to be otherwise. Semicolons are used because the comma is taken.
 USUAL_MARKS: dict[str, Mark] = {";": ","}
@@ -141,7 +139,7 @@ def _is_reordered(index: pd.Index, original: pd.Index) -> bool:
     return index.is_unique and not index.equals(pd.RangeIndex(len(index))) and bool(index.isin(original).all())
 
 
-def open_table(source: Source, wanted: Collection[Hashable]) -> Table:
+def open_table(source: object, wanted: Collection[Hashable]) -> Table:
     """:param wanted: the names of columns that it must have"""
     if isinstance(source, pd.DataFrame):
         require_columns(wanted, source.columns, "the data frame")

@@ -37,8 +37,9 @@ def test_kernels_match_numpy_on_each_layout(layout):
     assert " passed" in result.stdout
 
 
-def test_importing_and_building_do_not_import_numba():
-    python("-c", "import sys, sb3_td3x; sb3_td3x.TD3X('MlpPolicy', 'Pendulum-v1'); assert 'numba' not in sys.modules")
+def test_importing_and_building_import_neither_numba_nor_the_log_readers():
+    build = "import sys, sb3_td3x; sb3_td3x.TD3X('MlpPolicy', 'Pendulum-v1')"
+    python("-c", f"{build}; assert sys.modules.keys().isdisjoint(['numba', 'pandas', 'bs4'])")
 
 
 def test_loading_cached_kernels_leaves_numbas_compiler_unloaded():

@@ -48,7 +48,7 @@ def compile_entry(function: Callable[..., Any], signature: str) -> tuple[Callabl
     sources = [path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))]
     machine = (sys.version, numba.__version__, vars(numba.config)["CPU_NAME"] or get_host_cpu_name(), FEATURES, LANES)
     function.__qualname__ = "enter_" + hashlib.sha256(repr((sources, machine)).encode()).hexdigest()[:16]
-    entry: Any = numba.njit(nogil=True, error_model="numpy", _nrt=False)(function)
+    entry: Any = numba.njit(nogil=True, error_model="numpy", _nrt=False)(function)  # type: ignore[call-overload]
     with suppress(RuntimeError, OSError):  # Neither the package's folder nor the user's cache may be writable.
         entry._cache = SealedCache(function)
     compiled, [result] = entry.compile(signature), entry.overloads.values()
