@@ -81,14 +81,13 @@ class AttributeContract(OffPolicyAlgorithm):
 
         def __getattr__(self, name: str) -> Any: ...
 
+    @property  # type: ignore[explicit-override]
     @override
-    @property
     def learning_rate(self) -> float | Schedule:
         """Assigning a rate or a schedule takes effect at the next update."""
         return self._state.settings.learning_rate
 
     @learning_rate.setter
-    @override
     def learning_rate(self, rate: float | Schedule) -> None:
         self._state.settings.learning_rate = rate
         if "lr_schedule" in vars(self):
