@@ -10,6 +10,7 @@ import torch
 from sb3_td3x import extras
 from sb3_td3x.experiments import demo
 from sb3_td3x.experiments.bench import run as bench
+from sb3_td3x.experiments.bench.sections import SECTIONS
 
 
 def _study(**options: Any) -> None:
@@ -33,9 +34,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
     command.set_defaults(run=demo.run)
 
     command = commands.add_parser("bench", help="time TD3X against SB3, SBX and RLtools, in about 15 minutes")
-    command.add_argument("--only", nargs="*", choices=bench.ON_CPU, help="these sections; with none, only write tables")
+    command.add_argument("--only", nargs="*", choices=SECTIONS, help="these sections; with none, only write tables")
     command.add_argument("--baseline", metavar="REF", help="a git ref or a checkout of this package, to time as well")
-    command.add_argument("--device", default="cpu", help="with cuda, time TD3X against SB3 on the GPU (%(default)s)")
     command.add_argument("--output", type=Path, default=Path("docs/results/bench"), help="a folder (%(default)s)")
     command.add_argument("--rounds", type=int, default=5, help="timings of each library in a row (%(default)s)")
     command.set_defaults(run=bench.run)

@@ -16,7 +16,7 @@ from sb3_td3x.experiments.bench.workers.models import Worker
 from sb3_td3x.experiments.cli import main
 from tests.support import ROOT
 
-VARIANTS = {case.variant: case for case in (*cases.GPU, *cases.USES, *cases.NETWORKS, *cases.RULES)}
+VARIANTS = {case.variant: case for case in (cases.TINY, cases.STRONG[0], *cases.USES, *cases.NETWORKS, *cases.RULES)}
 
 
 def small(library, case, **changes):
@@ -100,7 +100,7 @@ def test_tables_hold_ratios_taken_round_by_round(tmp_path):
     assert "| Geometric mean of 2 MLP cases | SBX | 4.00x (least 2.00x) |" in text["summary"]
     assert "| TD3X at abc | 1.50x |" in text["summary"]
     assert text["machines"] == "- `mlps`: One machine. - `strong`: Another."
-    assert text["gpu"] == "Not measured yet."
+    assert text["busy"] == "Not measured yet."
     assert imread(tmp_path / "mlps.png").std() > 0
 
 

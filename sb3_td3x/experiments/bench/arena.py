@@ -59,10 +59,10 @@ class Process(ExitStack):
 
 
 class Arena(ExitStack):
-    def __init__(self, rounds: int, device: str = "cpu", earlier: str | None = None) -> None:
+    def __init__(self, rounds: int, earlier: str | None = None) -> None:
         """:param earlier: a checkout or a git ref"""
         super().__init__()
-        self.rounds, self.device = rounds, device
+        self.rounds = rounds
         self.folder = Path(self.enter_context(tempfile.TemporaryDirectory()))
         self.baseline = None if earlier is None else baseline.find(earlier, self.folder)
         self._contestants: dict[tuple[str, int], Process] = {}

@@ -50,14 +50,6 @@ USES = (
     *(Case(CHEETAH, variant=name) for name in ("normalize_observations", "lap", "pal")),
 )
 SIZES = {"small": Case(PENDULUM, (32, 32), 32), "large": Case(HUMANOID, (512, 512))}
-GPU_DEFAULT = Case("Synthetic17")
-GPU = (
-    GPU_DEFAULT,
-    TINY,
-    Case("Synthetic348", (1024, 512), 4096),
-    *(GPU_DEFAULT._replace(variant=name) for name in ("64 envs", "strong", REPLAYED.variant, EXTRACTOR.variant)),
-    CNN,
-)
 
 
 def random_cases(count: int) -> list[Case]:

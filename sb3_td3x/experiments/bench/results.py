@@ -66,12 +66,11 @@ class Section:
         return cls(**stored | {"rows": [Row(**row) for row in stored["rows"]]})
 
 
-def describe_machine(device: str) -> str:
+def describe_machine() -> str:
     from llvmlite.binding import get_host_cpu_name
 
     installed = {package.name.replace("_", "-"): package.version for package in importlib.metadata.distributions()}
     versions = ", ".join(f"{name} {installed[name]}" for name in PACKAGES if name in installed)
     features = f"{get_host_cpu_name()}, {torch.backends.cpu.get_cpu_capability()}"
     processor = f"{torch.cpu.get_capabilities()['cpu_name']} ({features})"
-    card = f"{torch.cuda.get_device_name(device)}, " if device.startswith("cuda") else ""
-    return f"{card}{processor}, {platform.system()}, Python {platform.python_version()}, {versions}"
+    return f"{processor}, {platform.system()}, Python {platform.python_version()}, {versions}"

@@ -11,8 +11,7 @@ from sb3_td3x.experiments.bench.results import Section, describe_machine
 from sb3_td3x.experiments.bench.sections import SECTIONS
 from sb3_td3x.extras import MissingExtraError
 
-ON_CPU = [name for name in SECTIONS if name != "gpu"]
-NEEDS = {"mujoco": ON_CPU, "sbx": ["mlps", "tiny"], "onnxruntime": ["interfaces"]}
+NEEDS = {"mujoco": list(SECTIONS), "sbx": ["mlps", "tiny"], "onnxruntime": ["interfaces"]}
 
 
 def _check_machine(names: list[str]) -> None:
@@ -30,17 +29,15 @@ def _publish(folder: Path) -> None:
     publish(folder)
 
 
-def run(only: list[str] | None, device: str, baseline: str | None, output: Path, rounds: int) -> None:
+def run(only: list[str] | None, baseline: str | None, output: Path, rounds: int) -> None:
     """:param only: the sections to measure. With an empty list, the tables are written from the stored results."""
-    if device != "cpu" and only is not None:
-        raise SystemExit(f"--device {device} has one section of its own, so leave out --only.")
-    names = ["gpu"] if device != "cpu" else ON_CPU if only is None else only
+    names = list(SECTIONS) if only is None else only
     _check_machine(names)
     if not names:
         _publish(output)
-    with Arena(rounds, device, baseline) as arena:
+    with Arena(rounds, baseline) as arena:
         for name in names:
-            section, start = Section(describe_machine(device), arena.baseline and arena.baseline.name, []), time.time()
+            section, start = Section(describe_machine(), arena.baseline and arena.baseline.name, []), time.time()
             for row in SECTIONS[name](arena):
                 section.rows.append(row)
                 print("; ".join(f"{key}: {value}" for key, value in section.cells(row).items()), flush=True)

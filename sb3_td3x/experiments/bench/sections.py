@@ -25,14 +25,14 @@ def _field(arena: Arena, case: Case, libraries: Sequence[str], cores: Sequence[i
     """Contestants with the case's model: ours on each number of cores, and peers also on fewer, which may be faster."""
     counts = {library: cores if library in OURS else range(1, max(cores) + 1) for library in libraries}
     field = [arena.contestant(library, count) for library in libraries for count in counts[library]]
-    ask_all(field, "build", *case, arena.device)
+    ask_all(field, "build", *case)
     return field
 
 
 def _pair(arena: Arena, case: Case, cores: int = 2) -> list[Process]:
     """TD3X and SB3, each with all the cores."""
     field = [arena.contestant(library, cores) for library in PAIR]
-    ask_all(field, "build", *case, arena.device)
+    ask_all(field, "build", *case)
     return field
 
 
@@ -147,7 +147,7 @@ def _start_up(arena: Arena, library: str, **env: str) -> float:
 
 def _memory(arena: Arena, library: str) -> float:
     with arena.newcomer(library, 2) as worker:
-        worker.ask("build", *cases.DEFAULT, "cpu")
+        worker.ask("build", *cases.DEFAULT)
         worker.ask("learn", 200)
         return worker.ask("memory")
 
@@ -174,21 +174,12 @@ def busy(arena: Arena) -> Iterator[Row]:
     with ExitStack() as stack:
         pairs = {name: [arena.contestant(name, 2), stack.enter_context(arena.newcomer(name, 2))] for name in PAIR}
         for pair in pairs.values():
-            ask_all(pair, "build", *cases.DEFAULT, "cpu")
+            ask_all(pair, "build", *cases.DEFAULT)
             ask_all(pair, "learn", 2)
         yield Row("Side by side, over one after the other", "x", arena.interleave(PAIR, ratio, most=3))
 
 
-def gpu(arena: Arena) -> Iterator[Row]:
-    for case in cases.GPU:
-        field = _pair(arena, case)
-        for name, method in (("`learn`", "learn"), ("`train`", "train")):
-            yield Row(f"{name}: {case.name}", "ms", _best(arena.race(field, method, 128)), field[0].ask("engine"))
-    field = _pair(arena, cases.GPU_DEFAULT)
-    yield Row(f"`predict`: {cases.GPU_DEFAULT.task}, one observation", "us", _best(arena.race(field, "predict", 1)))
-
-
 SECTIONS = {
     section.__name__: section
-    for section in (default, mlps, tiny, strong, rules, networks, uses, interfaces, zoo, replay, processes, busy, gpu)
+    for section in (default, mlps, tiny, strong, rules, networks, uses, interfaces, zoo, replay, processes, busy)
 }

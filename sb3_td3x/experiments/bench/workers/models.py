@@ -20,10 +20,10 @@ class Worker:
             1 if library == "SBX" else int(os.environ["OMP_NUM_THREADS"])
         )  # SBX only samples with it.
 
-    def build(self, task: str, layers: list[int], batch: int, variant: str, device: str) -> None:
+    def build(self, task: str, layers: list[int], batch: int, variant: str) -> None:
         """Make a model, and take it through its random steps."""
         arguments = setups.arguments(self.library, task, layers, batch, variant)
-        self.model = setups.algorithm(self.library, variant)(**arguments, device=device)
+        self.model = setups.algorithm(self.library, variant)(**arguments, device="cpu")
         self.model.learn(WARM_UP)
 
     def engine(self) -> str:
@@ -36,14 +36,8 @@ class Worker:
     # Updates
 
     def _per_update(self, updates: int, run: Callable[[], object]) -> float:
-        before, device = self.model._n_updates, self.model.device
-
-        def run_to_the_end() -> None:
-            run()
-            if device.type != "cpu":
-                torch.accelerator.synchronize(device)
-
-        elapsed = seconds(run_to_the_end)
+        before = self.model._n_updates
+        elapsed = seconds(run)
         if (made := self.model._n_updates - before) != updates:
             raise RuntimeError(f"{self.library} made {made} updates in place of {updates}.")
         return elapsed / updates
@@ -88,7 +82,7 @@ class Worker:
         return seconds(lambda: self.model.save(Path(folder, self.library)))
 
     def load(self, folder: str) -> float:
-        return seconds(lambda: type(self.model).load(Path(folder, self.library), device=self.model.device))
+        return seconds(lambda: type(self.model).load(Path(folder, self.library), device="cpu"))
 
     def save_replay_buffer(self, folder: str) -> float:
         return seconds(lambda: self.model.save_replay_buffer(Path(folder, f"{self.library}.pkl")))

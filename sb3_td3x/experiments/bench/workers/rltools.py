@@ -7,7 +7,7 @@ from .timing import WARM_UP, seconds
 
 
 class RLtoolsWorker:
-    def build(self, task: str, layers: list[int], batch: int, variant: str, device: str) -> None:
+    def build(self, task: str, layers: list[int], batch: int, variant: str) -> None:
         options = {"HIDDEN_DIM": layers[0], "NUM_LAYERS": len(layers) + 1, "BATCH_SIZE": batch}
         self.state = rltools.TD3(
             lambda: gym.wrappers.RescaleAction(gym.make(task), -1.0, 1.0),  # type: ignore[arg-type]

@@ -17,33 +17,6 @@ from torch import Tensor, nn
 from .timing import WARM_UP
 
 ALGORITHMS = {"TD3X": ("sb3_td3x", "TD3X"), "SB3": ("stable_baselines3", "TD3"), "SBX": ("sbx", "TD3")}
-SYNTHETIC_SIZES = {"Synthetic17": (17, 6), "Synthetic348": (348, 17)}  # Those of HalfCheetah and of Humanoid.
-
-
-class Synthetic(gym.Env):
-    """Random observations, for a machine without MuJoCo."""
-
-    def __init__(self, observations: int, actions: int) -> None:
-        self.observation_space = gym.spaces.Box(-np.inf, np.inf, (observations,))
-        self.action_space = gym.spaces.Box(-1, 1, (actions,))
-
-    def _observe(self) -> np.ndarray:
-        return np.asarray(self.np_random.standard_normal(self.observation_space.shape), np.float32)
-
-    @override
-    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[np.ndarray, dict]:
-        super().reset(seed=seed)
-        return self._observe(), {}
-
-    @override
-    def step(self, action: np.ndarray) -> tuple[np.ndarray, float, bool, bool, dict]:
-        return self._observe(), -float(action @ action), False, False, {}
-
-
-def make_env(task: str) -> gym.Env:
-    return (
-        gym.wrappers.TimeLimit(Synthetic(*SYNTHETIC_SIZES[task]), 1000) if task in SYNTHETIC_SIZES else gym.make(task)
-    )
 
 
 class SmoothTD3(TD3):
@@ -93,7 +66,7 @@ def arguments(library: str, task: str, layers: list[int], batch: int, variant: s
         case "Tanh":
             policy_kwargs["activation_fn"] = importlib.import_module("jax.numpy").tanh if library == "SBX" else nn.Tanh
         case "8 envs" | "64 envs":
-            env, settings["gradient_steps"] = make_vec_env(lambda: make_env(task), int(variant.split()[0])), -1
+            env, settings["gradient_steps"] = make_vec_env(task, int(variant.split()[0])), -1
         case "normalize_observations" if library == "TD3X":
             policy_kwargs[variant] = True
         case "lap" | "pal" if library == "TD3X":  # SB3 has nothing like them, and samples uniformly.
@@ -109,7 +82,7 @@ def arguments(library: str, task: str, layers: list[int], batch: int, variant: s
         case "n_steps=3":
             settings["n_steps"] = 3
         case "Dict":
-            env, settings["policy"] = _as_dict(make_env(task)), "MultiInputPolicy"
+            env, settings["policy"] = _as_dict(gym.make(task)), "MultiInputPolicy"
         case "HER":
             env = BitFlippingEnv(n_bits=15, continuous=True)
             settings |= {"policy": "MultiInputPolicy", "replay_buffer_class": HerReplayBuffer}
@@ -118,7 +91,7 @@ def arguments(library: str, task: str, layers: list[int], batch: int, variant: s
             settings |= {"policy": "CnnPolicy", "buffer_size": 10_000}
         case "custom extractor":
             policy_kwargs["features_extractor_class"] = Extractor
-    env = make_env(task) if env is None else env
+    env = gym.make(task) if env is None else env
     if library != "TD3X":  # This is TD3X's default noise.
         settings["action_noise"] = NormalActionNoise(
             np.zeros(env.action_space.shape), np.full(env.action_space.shape, 0.1)
