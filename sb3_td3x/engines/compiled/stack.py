@@ -52,7 +52,7 @@ class Stack:
             program = self._program(tuple(instructions))
             with no_sharing:
                 self.tables.follow()
-                program.run(self.beside_torch)
+                program.run(beside_torch=True)  # Even a tanh of 1,500 values wakes torch's threads.
 
     def descend(self, loss: Tensor) -> None:
         tables, recorder = self.tables, self.recorder
