@@ -13,6 +13,7 @@ export WINEDLLOVERRIDES="ucrtbase,vcruntime140,vcruntime140_1,msvcp140=n,b"
 WINEDLLOVERRIDES+=";wbemprox="                    # Wine 8 aborts on the WMI queries of Python's platform module.
 WINEDLLOVERRIDES+=";mscoree,mshtml,winedbg.exe=" # These would open dialogs.
 export KMP_AFFINITY=disabled # OpenMP would ask for the processor's topology, which Wine cannot give.
+export OPENBLAS_CORETYPE=Nehalem OPENBLAS_NUM_THREADS=1 # NumPy's own AVX2 matrix product crashes under Wine 8.
 [ -d "$WINEPREFIX" ] || wine winecfg -v win10
 # Wine 8 lacks the library from which Rust's modules, such as pydantic's, draw random bytes. This forwards its one call.
 library=$WINEPREFIX/drive_c/windows/system32/bcryptprimitives.dll
