@@ -6,8 +6,12 @@ buffer. The control loop acts on a copy of the actor, leaves its steps to be sto
 
 import sys
 import threading
+import time
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from itertools import pairwise
+from statistics import median
 
 import torch
 
@@ -19,6 +23,27 @@ from sb3_td3x.replay.store import Store
 
 SWITCH_SECONDS = 1e-4  # How soon Python takes the GIL from a busy thread. Its default is 5 ms.
 IDLE_SECONDS = 1e-3  # The thread polls, since being woken would make it compete for the GIL just as an action is due.
+
+BEFORE_ACTION, AFTER_ACTION = 1.7e-3, 3e-4  # The seconds around an action in which no Python of an update may begin.
+
+
+class Beat:
+    """When a paced loop acts. The kernels run without the GIL, but the Python around them would delay an action."""
+
+    def __init__(self) -> None:
+        self._times = deque[float](maxlen=6)
+
+    def note_action(self) -> None:
+        self._times.append(time.perf_counter())
+
+    def seconds_to_wait(self) -> float:
+        """0 away from the next action, and if the loop leaves no such time."""
+        times = self._times.copy()
+        period = median([later - earlier for earlier, later in pairwise(times)] or [0])
+        if period <= BEFORE_ACTION + AFTER_ACTION:
+            return 0
+        phase = (time.perf_counter() - times[-1] + BEFORE_ACTION) % period
+        return max(BEFORE_ACTION + AFTER_ACTION - phase, 0)
 
 
 class Background:
@@ -38,6 +63,7 @@ class Background:
         self._queue = threading.RLock()  # Locks are not fair, so a pause waits for its turn in here.
         self._stopping = threading.Event()
         self._due = self._made = 0  # Each is written by one thread.
+        self.beat = Beat()
         self._error: BaseException | None = None
 
     @contextmanager
@@ -82,6 +108,7 @@ class Background:
         torch.set_num_threads(max(n_threads - 1, 1))  # A core is left for the control loop.
         try:
             while not self._stopping.is_set():
+                time.sleep(self.beat.seconds_to_wait())
                 if self._steps or self._made < self._due:
                     self._take_turn()
                 else:
@@ -99,4 +126,5 @@ class Background:
             if self._made < self._due:
                 self._update()
                 self._made += 1
+                time.sleep(self.beat.seconds_to_wait())
             self._acting.publish(self._policy())

@@ -12,6 +12,7 @@ from stable_baselines3 import HerReplayBuffer
 from stable_baselines3.common.callbacks import BaseCallback
 
 from sb3_td3x import TD3X, Rule
+from sb3_td3x.background import Beat
 from tests.support import At, Ledger, assert_same_rows, returns, same_weights, small, stored
 
 PATIENCE = 60  # Seconds. Only a fault waits so long.
@@ -145,3 +146,25 @@ def test_checkpoints_and_copies_are_whole(tmp_path):
 def test_her_is_refused():
     with pytest.raises(ValueError, match="from another thread"):
         small(Ledger(as_dict=True), replay_buffer_class=HerReplayBuffer, background_updates=True)
+
+
+@pytest.mark.parametrize(
+    ("actions", "now", "wait"),
+    [
+        ([], 1, 0),
+        ([0, 5, 10], 10.1, 0.2),  # The action is still on its way.
+        ([0, 5, 10], 12, 0),
+        ([0, 5, 10], 14, 1.3),  # The next observation is nearly due.
+        ([0, 5, 10, 15, 900], 904, 1.3),  # A slow reset does not change the period.
+        ([0, 5, 10], 42, 0),  # Nor does a pause stop the updates.
+        ([0, 1, 2], 2.1, 0),  # This loop leaves no time.
+    ],
+)
+def test_updates_keep_clear_of_a_paced_loops_actions(actions, now, wait, monkeypatch):
+    beat, clock = Beat(), iter([*actions, now])
+    with monkeypatch.context() as patch:
+        patch.setattr("time.perf_counter", lambda: next(clock) / 1000)
+        for _ in actions:
+            beat.note_action()
+        found = beat.seconds_to_wait()
+    assert found == pytest.approx(wait / 1000)

@@ -223,6 +223,8 @@ class HookContract(AttributeContract):
             scaled = state.explorer.around(intended, action_noise)
             if state.task.window is not None and state.learner.trust_radius() is not None:
                 state.collector.remember_instead(intended)
+        if state.background is not None:
+            state.background.beat.note_action()
         return self.policy.unscale_action(scaled), scaled
 
     def _scaled_prediction(self) -> np.ndarray:
