@@ -53,8 +53,9 @@ def tanh(x: Any) -> Any:
 
 @formula
 def _elu(x: Any) -> Any:
-    below = _expm1(f32(-20) if x < f32(-20) else -abs(x))
-    return x if x > 0 else below
+    """A choice between ``x`` and the curve would become a masked store, which is slow on AMD's Zen 3."""
+    below = f32(-20) if x < f32(-20) else x
+    return (f32(0) if x < 0 else x) + _expm1(f32(0) if below > 0 else below)
 
 
 @kernel
