@@ -29,9 +29,9 @@ def _field(arena: Arena, case: Case, libraries: Sequence[str], cores: Sequence[i
     return field
 
 
-def _pair(arena: Arena, case: Case, cores: int = 2) -> list[Process]:
+def _pair(arena: Arena, case: Case) -> list[Process]:
     """TD3X and SB3, each with all the cores."""
-    field = [arena.contestant(library, cores) for library in PAIR]
+    field = [arena.contestant(library, 2) for library in PAIR]
     ask_all(field, "build", *case)
     return field
 
@@ -130,7 +130,13 @@ def zoo(arena: Arena) -> Iterator[Row]:
 
 
 def replay(arena: Arena) -> Iterator[Row]:
-    field, folder = _pair(arena, cases.DEFAULT, cores=1), str(arena.folder)
+    with ExitStack() as stack:  # In a process that has freed memory before, a buffer may seem to take none.
+        yield from _replay(arena, [stack.enter_context(arena.newcomer(library, 1)) for library in PAIR])
+
+
+def _replay(arena: Arena, field: list[Process]) -> Iterator[Row]:
+    folder = str(arena.folder)
+    ask_all(field, "build", *cases.DEFAULT)
     yield Row("Memory", "MB", {one.library: [one.ask("fill", 1_000_000)] for one in field})
     yield Row("`add`", "us", _best(arena.race(field, "add"), 1))
     yield Row("`sample(256)`", "us", _best(arena.race(field, "sample"), 1))
