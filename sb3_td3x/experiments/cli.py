@@ -33,7 +33,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     command.add_argument("--seed", type=int, default=0)
     command.set_defaults(run=demo.run)
 
-    command = commands.add_parser("bench", help="time TD3X against SB3, SBX and RLtools, in about 18 minutes")
+    command = commands.add_parser("bench", help="time TD3X against SB3, SBX and RLtools, in about 20 minutes")
     command.add_argument("--only", nargs="*", choices=SECTIONS, help="these sections; with none, only write tables")
     command.add_argument("--baseline", metavar="REF", help="a git ref or a checkout of this package, to time as well")
     command.add_argument("--output", type=Path, default=Path("docs/results/bench"), help="a folder (%(default)s)")
