@@ -556,7 +556,8 @@ def test_local_study_reports_a_failure_keeps_the_rest_and_skips_it_next_time(tmp
 
     def look_and_write(*arguments):
         for one in (psutil.Process(), *psutil.Process().children(recursive=True)):
-            listening.update(link.laddr.ip for link in one.net_connections() if link.status == "LISTEN")
+            with suppress(psutil.NoSuchProcess):  # A run may end meanwhile.
+                listening.update(link.laddr.ip for link in one.net_connections() if link.status == "LISTEN")
         return write_report(*arguments)
 
     monkeypatch.setattr(report, "write", look_and_write)
