@@ -140,8 +140,8 @@ def test_checkpoints_and_copies_are_whole(tmp_path):
     for model in (loaded, *copies):
         assert model.replay_buffer.size() == 39
         assert model.critic.optimizer.state[model.critic.qf0[0].bias]["step"] == model._n_updates >= 20
-        goes_on = Until(60, lambda model: model._n_updates >= 35)  # Updates that were due at the save are not made up.
-        assert model.learn(20, goes_on, reset_num_timesteps=False)._n_updates >= 35
+        goes_on = Until(70, lambda model: model._n_updates >= 40)  # Updates that were due at the save are not made up.
+        assert model.learn(30, goes_on, reset_num_timesteps=False)._n_updates >= 40
 
 
 def test_her_is_refused():
