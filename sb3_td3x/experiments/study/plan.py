@@ -9,6 +9,7 @@ from typing import Annotated, Any, NamedTuple, NoReturn, override
 import gymnasium as gym
 import pydantic
 from pydantic import BeforeValidator, Field, FiniteFloat, NonNegativeFloat, NonNegativeInt, PositiveInt
+from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.utils import LinearSchedule
 from torch import nn
 
@@ -76,6 +77,7 @@ class Task(Section):
     # By step: a mean and its deviation.
     published: Annotated[dict[NonNegativeInt, tuple[FiniteFloat, NonNegativeFloat]], KeysApart] = {}
     value_episodes: int = Field(0, ge=0)
+    goal: FiniteFloat | None = None
 
 
 class Variant(Section):
@@ -94,6 +96,7 @@ class Study(Section):
     seeds: list[Seed] = Field(min_length=1)
     eval_every: PositiveInt = 10_000
     eval_episodes: PositiveInt = 10
+    minutes: FiniteFloat | None = Field(None, gt=0)  # It makes the study a race.
     tasks: Annotated[dict[Name, Annotated[Task, EmptyIfBlank]], KeysApart] = Field(min_length=1)
     variants: Annotated[dict[Name, Annotated[Variant, EmptyIfBlank]], KeysApart] = Field(min_length=1)
     factors: Annotated[dict[Name, Annotated[dict[str, Any], Field(min_length=1)]], KeysApart] = {}
@@ -126,6 +129,13 @@ def _refuse(value: Any) -> NoReturn:
     raise TypeError(f"no setting takes a {type(value).__name__}, got {value}")  # YAML can give dates and the like.
 
 
+class Race(NamedTuple):
+    """A run in a race ends at the first evaluation that reaches the goal, or that comes after the time is up."""
+
+    goal: float
+    seconds: float
+
+
 class Run(NamedTuple):
     """All that decides one run's results."""
 
@@ -138,6 +148,7 @@ class Run(NamedTuple):
     value_episodes: int
     settings: dict[str, Any]
     env: Recipe
+    race: Race | None = None
 
     @override
     def __str__(self) -> str:
@@ -146,22 +157,25 @@ class Run(NamedTuple):
     def digest(self) -> str:
         # Results from version 0.1 keep their digests. It had no saturation limit, and an env was just a task's name.
         run = self._replace(settings=dict(item for item in self.settings.items() if item != NO_SATURATION_LIMIT))
-        fields = run[:-1] if run.env == Recipe(run.task, {}, []) else run
+        fields = [field for field in run if field not in (None, Recipe(run.task, {}, []))]
         return hashlib.sha256(json.dumps(fields, sort_keys=True, default=_refuse).encode()).hexdigest()[:16]
 
     def arguments(self) -> dict[str, Any]:
-        """The settings as ``TD3X`` takes them. This imports the modules that they name."""
+        """The settings as the algorithm takes them. This imports the modules that they name."""
         arguments = {"device": "cpu"} | imports.resolved(self.settings)
         options = arguments.get("policy_kwargs")
         if isinstance(options, dict) and isinstance(options.get("activation_fn"), str):
             options["activation_fn"] = getattr(nn, options["activation_fn"])
         return arguments | written_schedules(arguments)
 
-    def build(self) -> TD3X:
+    def build(self) -> BaseAlgorithm:
         arguments, env = self.arguments(), self.env.make()
         policy = "MultiInputPolicy" if isinstance(env.observation_space, gym.spaces.Dict) else "MlpPolicy"
         arguments.setdefault("policy", policy)
-        return TD3X(env=env, seed=self.seed, **arguments)
+        model = arguments.pop("algorithm", TD3X)(env=env, seed=self.seed, **arguments)
+        if self.value_episodes and not isinstance(model, TD3X):
+            raise ValueError("value_episodes measures TD3X's critics, and this is another algorithm")
+        return model
 
 
 def _merged(*layers: dict[str, Any]) -> dict[str, Any]:
@@ -228,6 +242,15 @@ def _cells(study: Study) -> list[_Cell]:
     return cells
 
 
+def _race(study: Study, task: str) -> Race | None:
+    goal = study.tasks[task].goal
+    if goal is None and study.minutes is None:
+        return None
+    if goal is None or study.minutes is None or study.factors:
+        raise StudyError(f"tasks.{task}: a race has a goal for every task, minutes at the top, and no factors")
+    return Race(goal, 60 * study.minutes)
+
+
 def _runs(study: Study, cell: _Cell) -> list[Run]:
     name, task_name, steps, seeds = cell
     variant, task = study.variants[name], study.tasks[task_name]
@@ -236,7 +259,7 @@ def _runs(study: Study, cell: _Cell) -> list[Run]:
     env_kwargs = study.env_kwargs | task.env_kwargs | variant.env_kwargs
     env = Recipe(task.env or task_name, env_kwargs, study.wrappers + task.wrappers + variant.wrappers)
     evaluation = study.eval_every, study.eval_episodes, task.value_episodes
-    run = Run(name, task_name, seeds[0], steps, *evaluation, settings, env)
+    run = Run(name, task_name, seeds[0], steps, *evaluation, settings, env, _race(study, task_name))
     _check(run, f"variants.{name}")
     kinds = _combinations(study, run) if study.factors else [run]
     return [kind._replace(seed=seed) for kind in kinds for seed in seeds]

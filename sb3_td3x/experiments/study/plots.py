@@ -13,7 +13,7 @@ from matplotlib.ticker import EngFormatter
 from sb3_td3x.experiments.study.plan import Study
 
 
-def _panels(count: int, path: Path, unit: str = "Steps") -> Iterator[Any]:
+def _panels(count: int, path: Path, unit: str = "Steps", lines: str = "Mean and range over runs") -> Iterator[Any]:
     columns = min(count, 4 if count != 6 else 3)
     rows = math.ceil(count / columns)
     figure = Figure(figsize=(max(4 * columns, 9), 3 * rows + 1), layout="constrained")
@@ -23,7 +23,7 @@ def _panels(count: int, path: Path, unit: str = "Steps") -> Iterator[Any]:
         axes.xaxis.set_major_formatter(EngFormatter(sep=""))
         yield axes
         legend |= dict(zip(*axes.get_legend_handles_labels()[::-1], strict=True))
-    options: dict[str, Any] = {"loc": "outside lower center", "ncols": 4, "title": "Mean and range over runs"}
+    options: dict[str, Any] = {"loc": "outside lower center", "ncols": 4, "title": lines}
     figure.legend(legend.values(), legend, **options)
     figure.savefig(path, dpi=100)
 
@@ -55,6 +55,17 @@ def plot_times(study: Study, points: pd.DataFrame, path: Path) -> None:
     groups = points.assign(minutes=seconds / 60).groupby("task", sort=False)
     for axes, (task, group) in zip(_panels(len(groups), path, "Minutes of training"), groups, strict=True):
         _returns(axes, study, task, group, "minutes")
+
+
+def plot_race(study: Study, points: pd.DataFrame, path: Path) -> None:
+    groups = points.groupby("task", sort=False)
+    panels = _panels(len(groups), path, "Minutes of training", "A line for each run")
+    for axes, (task, group) in zip(panels, groups, strict=True):
+        axes.set(title=task, ylabel="Return")
+        axes.axhline(study.tasks[task].goal, color="k", linestyle=":", linewidth=1)
+        for (variant, _), run in group.groupby(["variant", "seed"], sort=False):
+            colour = f"C{list(study.variants).index(variant)}"
+            axes.plot(run["seconds"] / 60, run["return"], label=variant, color=colour, linewidth=1)
 
 
 def plot_values(points: pd.DataFrame, path: Path) -> None:

@@ -32,6 +32,7 @@ class Job(NamedTuple):
 
 def _environment() -> dict[str, str]:
     variables = os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
+    variables["PJRT_NPROC"] = "1"  # The threads of JAX, which another algorithm may use.
     # Dask has malloc hand large blocks straight back, so each large temporary array would fault its pages in anew.
     variables.pop("MALLOC_TRIM_THRESHOLD_", None)
     return variables

@@ -8,9 +8,9 @@ import numpy as np
 import pandas as pd
 from scipy.stats import bootstrap
 
-from sb3_td3x.experiments.study import factors
+from sb3_td3x.experiments.study import factors, race
 from sb3_td3x.experiments.study.plan import Run, Study
-from sb3_td3x.experiments.study.plots import plot_returns, plot_times, plot_values
+from sb3_td3x.experiments.study.plots import plot_race, plot_returns, plot_times, plot_values
 from sb3_td3x.experiments.tables import markdown
 
 KEYS = ["variant", "task", "seed", "step"]
@@ -109,6 +109,16 @@ def _value_table(values: pd.DataFrame) -> str:
     return markdown(f"Values over the last {LAST} evaluations, with 95% bootstrap intervals", lines)
 
 
+def _curves(study: Study, points: pd.DataFrame, stem: Path) -> None:
+    # A study of factors has one variant, and all its combinations share a curve.
+    comparisons = list(_comparisons(points.assign(variant=next(iter(study.variants))) if study.factors else points))
+    plot_returns(study, comparisons, Path(f"{stem}.png"))
+    if not study.factors:
+        plot_times(study, points, Path(f"{stem}_times.png"))
+    if pairs := list(_pairs(comparisons)):
+        plot_returns(study, pairs, Path(f"{stem}_pairs.png"))
+
+
 def write(study: Study, runs: list[Run], store: dict[str, Any], stem: Path) -> str:
     """Write every file whose name starts with ``stem``, and give the tables."""
     finished = [run for run in runs if str(run) in store]
@@ -117,19 +127,17 @@ def write(study: Study, runs: list[Run], store: dict[str, Any], stem: Path) -> s
     names = [(run, {"variant": run.variant, "task": run.task, "seed": run.seed}) for run in finished]
     points = pd.DataFrame(name | point for run, name in names for point in store[str(run)]["points"])
     points[[*KEYS, "return", "seconds"]].round({"seconds": 1}).to_csv(f"{stem}.csv", index=False)
-    # A study of factors has one variant, and all its combinations share a curve.
-    comparisons = list(_comparisons(points.assign(variant=next(iter(study.variants))) if study.factors else points))
-    plot_returns(study, comparisons, Path(f"{stem}.png"))
-    if not study.factors:
-        plot_times(study, points, Path(f"{stem}_times.png"))
-    if pairs := list(_pairs(comparisons)):
-        plot_returns(study, pairs, Path(f"{stem}_pairs.png"))
+    if study.minutes:
+        plot_race(study, points, Path(f"{stem}.png"))
+        tables = race.table(study, points)
+    else:
+        _curves(study, points, stem)
+        tables = _effect_table(study, points) if study.factors else _return_tables(study, points)
     if "true" in points:
         values = points[[*KEYS, "estimated", "true"]].dropna()
         values.to_csv(f"{stem}_values.csv", index=False)
         plot_values(values, Path(f"{stem}_values.png"))
         Path(f"{stem}_values_table.md").write_text(_value_table(values), encoding="utf-8")
-    tables = _effect_table(study, points) if study.factors else _return_tables(study, points)
     text = f"{len(finished)} of the study's {len(runs)} runs have finished.\n\n{tables}"
     Path(f"{stem}_table.md").write_text(text, encoding="utf-8")
     return text

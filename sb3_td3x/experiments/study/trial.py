@@ -24,7 +24,7 @@ def checkpoint_path(run: Run, folder: Path) -> Path:
     return folder / f"{run.digest()}.zip"
 
 
-def _evaluate(run: Run, model: TD3X, env: VecEnv) -> Point:
+def _evaluate(run: Run, model: Any, env: VecEnv) -> Point:
     env.seed(EVALUATION_SEEDS + run.seed)
     returns, _ = evaluate_policy(model, env, run.eval_episodes)
     values = measure_values(model, env, run.value_episodes)._asdict() if run.value_episodes else {}
@@ -48,12 +48,19 @@ class _Recorder(BaseCallback):
         self.env = self.model._wrap_env(make_vec_env(self.run.env.make, seed=0))
         self.resumed_at = self.saved_at = time.monotonic()
 
+    def _is_over(self) -> bool:
+        if (race := self.run.race) and self.points:
+            last = self.points[-1]
+            if last["return"] >= race.goal or last["seconds"] >= race.seconds:
+                return True
+        return len(self.points) == len(self.steps)
+
     @override
     def _on_rollout_start(self) -> None:
-        while len(self.points) < len(self.steps) and (step := self.steps[len(self.points)]) <= self.model.num_timesteps:
+        while not self._is_over() and (step := self.steps[len(self.points)]) <= self.model.num_timesteps:
             seconds = time.monotonic() - self.resumed_at + (self.points[-1]["seconds"] if self.points else 0)
             self.points.append({"step": step, "seconds": seconds, **_evaluate(self.run, self.model, self.env)})
-            if time.monotonic() - self.saved_at >= self.save_seconds:
+            if isinstance(self.model, TD3X) and time.monotonic() - self.saved_at >= self.save_seconds:
                 self.model.save_checkpoint(self.path)
                 self.saved_at = time.monotonic()
             self.report(step)
@@ -61,7 +68,7 @@ class _Recorder(BaseCallback):
 
     @override
     def _on_step(self) -> bool:
-        return True
+        return not self._is_over()
 
     @override
     def _on_training_end(self) -> None:
