@@ -131,9 +131,11 @@ class Critics(BaseModel):
     :param share_features_extractor: whether the extractor is the actor's, and so trained by the actor's loss alone
     :param layer_norm: whether a LayerNorm precedes each activation
     :param n_forecasts: the number of further outputs that each network has after its value
+    :param gain: the factor from a network's output to its value
     """
 
     features_extractor: BaseFeaturesExtractor
+    gain = 1.0  # For a module that was pickled without one.
 
     def __init__(
         self,
@@ -148,12 +150,13 @@ class Critics(BaseModel):
         share_features_extractor: bool = False,
         layer_norm: bool = False,
         n_forecasts: int = 0,
+        gain: float = 1.0,
     ) -> None:
         super().__init__(
             observation_space, action_space, features_extractor=features_extractor, normalize_images=normalize_images
         )
         self.n_critics, self.share_features_extractor = n_critics, share_features_extractor
-        self.n_forecasts = n_forecasts
+        self.n_forecasts, self.gain = n_forecasts, gain
         n_in = features_dim + get_action_dim(action_space)
         norms: list[Any] = [partial(nn.LayerNorm, elementwise_affine=False)] if layer_norm else []
         self.q_networks = [
@@ -171,8 +174,9 @@ class Critics(BaseModel):
         return torch.cat([features, actions], dim=1)
 
     def values_of(self, outputs: Tensor) -> Tensor:
-        """A Q-network's outputs, less its forecasts."""
-        return outputs[:, : -self.n_forecasts] if self.n_forecasts else outputs
+        """A Q-network's outputs, less its forecasts, times the gain."""
+        values = outputs[:, : -self.n_forecasts] if self.n_forecasts else outputs
+        return values if self.gain == 1 else self.gain * values
 
     @override
     def forward(self, obs: PyTorchObs, actions: Tensor) -> tuple[Tensor, ...]:

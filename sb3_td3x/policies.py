@@ -65,12 +65,14 @@ class TD3XPolicy(SquashedPolicy):
     :param critic_layer_norm: whether a LayerNorm with no parameters precedes each of the critics' activations
     :param critic_forecasts: whether the critics also learn how the observation will change. Images and discrete
         observations are not forecast.
+    :param critic_gain: the factor from a critic's output to its value, so that large values need no large weights
     :param critic_only_keys: the parts of a Dict observation that only a simulator knows. The actor does not see them,
         so ``predict`` and exported files do without them.
     :param history: how many observations the networks see. The model sets this from its own ``history``.
     """
 
     default_extractor: ClassVar[type[BaseFeaturesExtractor]] = FlattenExtractor
+    critic_gain = 1.0  # For a policy that was pickled without one.
 
     def __init__(
         self,
@@ -92,6 +94,7 @@ class TD3XPolicy(SquashedPolicy):
         critic_forecasts: bool = False,
         critic_only_keys: Sequence[str] = (),
         history: int = 1,
+        critic_gain: float = 1.0,
     ) -> None:
         if critic_only_keys:
             _check_critic_only(critic_only_keys, observation_space, share_features_extractor)
@@ -127,10 +130,13 @@ class TD3XPolicy(SquashedPolicy):
         self.actor_kwargs: dict[str, Any] = self.net_args | {"observation_space": actor_space}
         self.critic_kwargs = common | {"net_arch": critic_arch, "n_critics": n_critics}
         self.critic_kwargs["share_features_extractor"] = share_features_extractor
-        if critic_layer_norm:  # SB3's own critic, which a subclass may build, takes neither of these.
+        if critic_layer_norm:  # SB3's own critic, which a subclass may build, takes none of these.
             self.critic_kwargs["layer_norm"] = True
         if critic_forecasts:
             self.critic_kwargs["n_forecasts"] = sum(chosen.stop - chosen.start for _, chosen in self.forecast_columns)
+        self.critic_gain = critic_gain
+        if critic_gain != 1:
+            self.critic_kwargs["gain"] = critic_gain
         self._build(lr_schedule)
 
     def _build(self, lr_schedule: Schedule) -> None:
@@ -210,8 +216,9 @@ class TD3XPolicy(SquashedPolicy):
         own = ["net_arch", "activation_fn", "features_extractor_class", "features_extractor_kwargs"]
         own += ["optimizer_class", "optimizer_kwargs", "n_critics", "share_features_extractor"]
         own += ["two_actors", "normalize_observations", "critic_layer_norm", "critic_forecasts"]
-        # A subclass's constructor need not know these two, unless they are used.
+        # A subclass's constructor need not know these, unless they are used.
         own += ["critic_only_keys"] * bool(self.critic_only_keys) + ["history"] * (self.history > 1)
+        own += ["critic_gain"] * (self.critic_gain != 1)
         parameters = super()._get_constructor_parameters() | {name: getattr(self, name) for name in own}
         return parameters | {"lr_schedule": self._dummy_schedule}
 

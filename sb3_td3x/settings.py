@@ -47,8 +47,9 @@ _Numeric = BeforeValidator(_no_text_or_flag)
 Count = Annotated[int, _must_be("a whole number of at least 1", ge=1), _Numeric]  # 1e6 will do for a million.
 Span = Annotated[int, _must_be("a whole number from 1 to 10,000", ge=1, le=10_000), _Numeric]  # Of steps.
 CountOrZero = Annotated[int, _must_be("a whole number of at least 0", ge=0), _Numeric]
-CountOrAll = Annotated[int, _must_be("a whole number of at least -1", ge=-1), _Numeric]
+Whole = Annotated[int, _must_be("a whole number"), _Numeric]
 Size = Annotated[float, _must_be("a finite number of at least 0", ge=0, allow_inf_nan=False), _Numeric]
+Positive = Annotated[float, _must_be("a finite number above 0", gt=0, allow_inf_nan=False), _Numeric]
 Limit = Annotated[float, _must_be("a number of at least 0", ge=0), _Numeric]
 Share = Annotated[float, _must_be("a number in [0, 1]", ge=0, le=1), _Numeric]
 Flag = Annotated[
@@ -104,8 +105,8 @@ class Settings:
     train_freq: Frequency = field(
         default=1, doc='train after this many steps, or after ``(count, "step")`` or ``(count, "episode")``'
     )
-    gradient_steps: CountOrAll = field(
-        default=1, doc="the number of updates each time, or -1 for one per transition collected"
+    gradient_steps: Whole = field(
+        default=1, doc="the number of updates each time, or -k for k updates per transition collected"
     )
     action_noise: Noise = field(default=None, doc="one of SB3's noise objects, used in place of ``exploration_noise``")
     replay_buffer_class: Annotated[type | None, _must_be("a class or None")] = field(
@@ -143,6 +144,14 @@ class Settings:
     target_rule: Literal["clipped_double_q", "double_dqn", "double_q"] = field(
         default="clipped_double_q",
         doc='TD3\'s "clipped_double_q", or one of the paper\'s baselines: "double_dqn" or "double_q"',
+    )
+    pessimism: Share = field(
+        default=1.0, doc="where the target lies between the critics' mean, at 0, and TD3's minimum, at 1"
+    )
+    schedule_half_life: Annotated[Count | None, _must_be("a whole number of at least 1, or None")] = field(
+        default=None,
+        doc="the number of updates after which schedules are halfway, whatever the calls of ``learn``. "
+        "With None, they run their course in each call.",
     )
     prioritized_replay: Literal["lap", "pal", None] = field(
         default=None, doc='"lap" to replay large errors more often, or "pal" to weight them more instead'

@@ -21,8 +21,8 @@ from sb3_td3x.policies import CnnPolicy, MlpPolicy, MultiInputPolicy, uncompiled
 class TD3X(FileContract):
     """Twin Delayed DDPG (Fujimoto et al., 2018), with the arguments and defaults of SB3's TD3.
 
-    A schedule is a function of the progress remaining, which falls from 1 to 0 during ``learn()``. Each setting is also
-    an attribute, which is checked when it is assigned.
+    A schedule is a function of the progress remaining, which falls from 1 to 0 during ``learn()``, or as
+    ``schedule_half_life`` says. Each setting is also an attribute, which is checked when it is assigned.
 
     """
 

@@ -56,6 +56,17 @@ def test_target_worked_by_hand(name, engine):
     assert bool(model.logger.name_to_value.get("train/actor_loss")) == (name in ("ddpg", "no_delay"))
 
 
+@pytest.mark.parametrize(("pessimism", "value"), [(0, 11.5), (0.25, 11.075), (1, 9.8)])
+def test_pessimism_leads_from_the_critics_mean_to_their_minimum(engine, pessimism, value):
+    """The critics' targets give 13.2 and 9.8."""
+    model = linear("paper", engine)
+    model.pessimism = pessimism
+    set_layer(model.critic.qf0, [0.0, 0, 0, 0], 0.0)
+    model.train(1, 1)
+    target = -5 * model.critic.optimizer.state[model.critic.qf0[0].bias]["exp_avg"].item()
+    assert target == pytest.approx(1.125 + 0.5 * value, rel=1e-5)
+
+
 def test_each_of_two_actors_ascends_its_own_critic(engine):
     model = linear("dq_ac", engine)
     for network, slope in zip(model.critic.q_networks, (1.0, -1.0), strict=True):

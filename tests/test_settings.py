@@ -26,7 +26,9 @@ BAD = {
     "tau": [-0.1, 1.5, np.nan],
     "gamma": [-0.1, 99],
     "train_freq": [0, (1, "minute"), "4", (1, "step", 2), ()],
-    "gradient_steps": [-2, 0.5],
+    "gradient_steps": ["-1", 0.5],
+    "pessimism": [-0.1, 1.5],
+    "schedule_half_life": [0, 0.5],
     "n_steps": [0],
     "policy_delay": [0, 1.5],
     "target_policy_noise": [-0.1],
@@ -73,6 +75,7 @@ def test_bad_value_is_named_at_construction_and_at_load(saved, name, value):
         {"normalize_observations": "no"},
         {"critic_layer_norm": "no"},
         {"critic_forecasts": "no"},
+        {"critic_gain": 0},
     ],
 )
 def test_bad_policy_setting_is_named(policy_kwargs):

@@ -21,6 +21,7 @@ class Options(NamedTuple):
 
     target_rule: str = "clipped_double_q"
     prioritized_replay: str | None = None
+    softens_minimum: bool = False
     penalizes_saturation: bool = False
     limits_saturation: bool = False
     smooths_actions: bool = False
@@ -38,6 +39,7 @@ class Numbers[Number](NamedTuple):
     actor_tau: Number  # Far smaller than tau while the actor's target is its anchor.
     target_policy_noise: Number
     target_noise_clip: Number
+    pessimism: Number
     saturation_penalty: Number
     saturation_limit: Number
     action_smoothness: Number

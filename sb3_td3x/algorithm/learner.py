@@ -121,17 +121,24 @@ class Learner:
         """That of the online trust region, if there is one."""
         return None if self._is_offline else self.trust_region.radius(self._settings.trust_radius)
 
+    def progress_remaining(self) -> float:
+        """The argument of every schedule."""
+        if (half_life := self._settings.schedule_half_life) is None:
+            return self._progress.current_progress_remaining
+        return half_life / (half_life + self.n_updates)
+
     def set_rates(
         self, optimizers: Sequence[torch.optim.Optimizer], critics: torch.optim.Optimizer, schedule: Schedule
     ) -> None:
-        progress, own = self._progress.current_progress_remaining, self._settings.critic_learning_rate
+        progress, own = self.progress_remaining(), self._settings.critic_learning_rate
         rate = critic_rate = scheduled("learning_rate", schedule, progress)
         self._log.logger.record("train/learning_rate", rate)
         if own is not None:
             critic_rate = scheduled("critic_learning_rate", own, progress)
             self._log.logger.record("train/critic_learning_rate", critic_rate)
         if self._is_offline and self._bc_alpha is None:
-            self._log.logger.record("train/actor_learning_rate", rate := trust.offline_rate(rate, progress))
+            left = self._progress.current_progress_remaining  # A clone must settle by the end of this call.
+            self._log.logger.record("train/actor_learning_rate", rate := trust.offline_rate(rate, left))
         elif (radius := self.trust_radius()) is not None:
             self._log.logger.record("train/actor_learning_rate", rate := trust.online_rate(rate, radius))
         for optimizer in optimizers:
@@ -164,6 +171,7 @@ class Learner:
         options = Options(
             target_rule=settings.target_rule,
             prioritized_replay=settings.prioritized_replay,
+            softens_minimum=settings.pessimism < 1,
             penalizes_saturation=settings.saturation_penalty > 0,
             limits_saturation=settings.saturation_limit < math.inf and self._has_tanh,
             smooths_actions=settings.action_smoothness > 0,
@@ -177,14 +185,14 @@ class Learner:
             actor_tau=settings.tau if radius is None else min(settings.policy_delay / trust.ANCHOR_UPDATES, 1),
             target_policy_noise=settings.target_policy_noise,
             target_noise_clip=settings.target_noise_clip,
+            pessimism=settings.pessimism,
             saturation_penalty=settings.saturation_penalty,
             saturation_limit=settings.saturation_limit,
             action_smoothness=settings.action_smoothness,
             bc_alpha=self._bc_alpha or 0.0,
             trust_radius=radius or 0.0,
         )
-        progress = self._progress.current_progress_remaining
-        self._update.prepare(engine, options, numbers, settings.rule_kwargs or {}, progress)
+        self._update.prepare(engine, options, numbers, settings.rule_kwargs or {}, self.progress_remaining())
 
     def next_batch(self, size: int) -> Batch:
         recency_bias = 0 if self._is_offline else self._settings.recency_bias  # Offline, no step is the fresher.

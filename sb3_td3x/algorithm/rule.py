@@ -46,7 +46,11 @@ class Rule(BaseRule):
         return self.least_value(observations, self.smooth(self.actor_target(observations)))
 
     def least_value(self, observations: Observations, actions: Tensor) -> Tensor:
-        return torch.cat(self.critic_target(observations, actions), dim=1).amin(dim=1, keepdim=True)
+        values = torch.cat(self.critic_target(observations, actions), dim=1)
+        least = values.amin(dim=1, keepdim=True)
+        if self.options.softens_minimum:  # Not in the paper.
+            return torch.lerp(values.mean(dim=1, keepdim=True), least, self.settings.pessimism)
+        return least
 
     def smooth(self, actions: Tensor) -> Tensor:
         """Target policy smoothing (section 5.3): ``clip(a + clip(N(0, sigma), -c, c), -1, 1)``."""
@@ -116,4 +120,4 @@ class Rule(BaseRule):
         changes = losses.changes(batch.observations, batch.next_observations, self.options.forecast_columns)
         outputs, count = all_outputs(self.critic, batch.observations, batch.actions), changes.shape[1]
         values, forecasts = zip(*(one.split([one.shape[1] - count, count], dim=1) for one in outputs), strict=True)
-        return torch.cat(values, dim=1), losses.forecast(forecasts, changes)
+        return self.critic.gain * torch.cat(values, dim=1), losses.forecast(forecasts, changes)

@@ -1,6 +1,7 @@
 """How actions are chosen while training: uniformly during the warm-up, and then around the policy's action."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -30,8 +31,11 @@ def noise_for_envs(noise: ActionNoise | None, n_envs: int) -> ActionNoise | None
 class Explorer:
     """All its actions are scaled to [-1, 1]."""
 
-    def __init__(self, settings: Settings, progress: Progress, rng: np.random.Generator) -> None:
-        self._settings, self._progress, self._rng = settings, progress, rng
+    def __init__(
+        self, settings: Settings, progress: Progress, remaining: Callable[[], float], rng: np.random.Generator
+    ) -> None:
+        """:param remaining: gives the argument of schedules"""
+        self._settings, self._progress, self._remaining, self._rng = settings, progress, remaining, rng
         self.last_noise: np.ndarray | None = None  # Before it was scaled.
 
     def at_random(self, shape: tuple[int, ...], action_noise: ActionNoise | None) -> np.ndarray:
@@ -48,9 +52,7 @@ class Explorer:
     def _own_noise(self, shape: tuple[int, ...]) -> np.ndarray:
         """Gaussian, in which each value has the set correlation with its own last one."""
         settings, last = self._settings, self.last_noise
-        deviation = scheduled(
-            "exploration_noise", settings.exploration_noise, self._progress.current_progress_remaining
-        )
+        deviation = scheduled("exploration_noise", settings.exploration_noise, self._remaining())
         noise = self._rng.standard_normal(shape, np.float32)
         if (correlation := settings.exploration_correlation) and last is not None and last.shape == shape:
             noise = correlation * last + math.sqrt(1 - correlation**2) * noise

@@ -95,7 +95,7 @@ class HookContract(AttributeContract):
                 )
                 if not rollout.continue_training:
                     break
-                gradient_steps = rollout.episode_timesteps if settings.gradient_steps < 0 else settings.gradient_steps
+                gradient_steps = max(settings.gradient_steps, -settings.gradient_steps * rollout.episode_timesteps)
                 is_due = gradient_steps > 0 and state.learner.is_ready(self.actor)
                 if background is not None:
                     background.ask(gradient_steps if is_due else 0)

@@ -21,10 +21,15 @@ def flat(observations):
     return torch.cat([part.flatten(1) for part in parts(observations).values()], 1)
 
 
-@given(space=observation_spaces, size=st.integers(1, 70), net_arch=st.lists(st.integers(1, 40), max_size=2))
-def test_gradient_is_that_of_the_values_loss_plus_the_forecasts(engine, space, size, net_arch):
+@given(
+    space=observation_spaces,
+    size=st.integers(1, 70),
+    net_arch=st.lists(st.integers(1, 40), max_size=2),
+    gain=st.sampled_from([1, 3]),
+)
+def test_gradient_is_that_of_the_values_loss_plus_the_forecasts(engine, space, size, net_arch, gain):
     options = {"gamma": 0, "learning_rate": 0, "policy_delay": 1, "engine": engine}
-    model = small(Spaces(space), policy_kwargs=FORECASTS | {"net_arch": net_arch}, **options)
+    model = small(Spaces(space), policy_kwargs=FORECASTS | {"net_arch": net_arch, "critic_gain": gain}, **options)
     model.set_logger(Logger(None, []))
     feed(model, size)
     batch = model.replay_buffer.sample(size)
@@ -33,10 +38,12 @@ def test_gradient_is_that_of_the_values_loss_plus_the_forecasts(engine, space, s
     loss = 0
     for network in model.critic.q_networks:
         outputs = network(torch.cat([flat(batch.observations), batch.actions], 1))
-        loss += functional.mse_loss(outputs[:, :1], batch.rewards)
+        loss += functional.mse_loss(gain * outputs[:, :1], batch.rewards)
         loss += losses.FORECAST_WEIGHT * changes.shape[1] ** 0.5 * functional.huber_loss(outputs[:, 1:], changes)
     expected = torch.autograd.grad(loss, list(model.critic.parameters()))
-    value = model.critic.q1_forward(batch.observations, model.actor(batch.observations)).mean()
+    value = (
+        gain * model.critic.qf0(torch.cat([flat(batch.observations), model.actor(batch.observations)], 1))[:, 0].mean()
+    )
     expected += torch.autograd.grad(-value, list(model.actor.parameters()))
 
     feed(model, size)  # The same batch again.
@@ -78,7 +85,7 @@ def test_images_and_discrete_parts_are_not_forecast():
 
 
 def test_saved_critics_give_one_value_each(tmp_path):
-    model = small(policy_kwargs=FORECASTS).learn(14)
+    model = small(policy_kwargs=FORECASTS | {"critic_gain": 3}).learn(14)
     model.save(tmp_path / "model")
     model.policy.save(tmp_path / "policy")
     inputs = torch.ones(5, 3), torch.ones(5, 1)

@@ -171,10 +171,23 @@ def test_callback_can_swap_the_env():
 
 @pytest.mark.parametrize(
     ("settings", "n_envs", "updates"),
-    [({"gradient_steps": -1, "train_freq": 2}, 4, 40), ({"train_freq": (2, "episode"), "gradient_steps": 3}, 1, 12)],
+    [
+        ({"gradient_steps": -1, "train_freq": 2}, 4, 40),
+        ({"gradient_steps": -3}, 4, 120),
+        ({"train_freq": (2, "episode"), "gradient_steps": 3}, 1, 12),
+    ],
 )
 def test_number_of_updates(settings, n_envs, updates):
     assert small(vector(*map(Ledger, range(n_envs))), learning_starts=0, **settings).learn(40)._n_updates == updates
+
+
+def test_with_a_half_life_learning_in_pieces_is_learning_at_once():
+    schedules = {"learning_rate": lambda left: 0.01 * left, "exploration_noise": lambda left: left}
+    whole, pieces = (small(Ledger(), schedule_half_life=10, **schedules) for _ in range(2))
+    for _ in range(4):
+        pieces.learn(10, reset_num_timesteps=False)
+    assert same_weights(pieces, whole.learn(40))
+    assert pieces.learn(1).actor.optimizer.param_groups[0]["lr"] == pytest.approx(0.01 * 10 / (10 + 30))
 
 
 def test_schedules_stay_in_range_when_the_last_rollout_overshoots():

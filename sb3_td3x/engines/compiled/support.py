@@ -18,6 +18,7 @@ ATTRIBUTES: tuple[str, ...] = (
     "q_networks",
     "observation_space",
     "n_forecasts",
+    "gain",
     "share_features_extractor",
 )
 ATTRIBUTES += ("alpha", "eps", "normalized_shape")
