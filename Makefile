@@ -60,7 +60,13 @@ SETUP := pyproject.toml constraints.txt sb3_td3x/zoo/startup.py
 	PATH="$(CURDIR)/$(BIN):$$PATH" $(INSTALL) --no-build-isolation box2d-py
 	touch $@
 
-.venv/.installed-dev: .venv/.installed-box2d
+# dm-control asks for labmaze, which needs Bazel and which its suite of tasks does not use.
+.venv/.installed-control: constraints.txt | $(BIN)/python
+	$(INSTALL) dm-env lxml
+	$(INSTALL) --no-deps dm-control
+	touch $@
+
+.venv/.installed-dev: .venv/.installed-box2d .venv/.installed-control
 
 .venv/.installed-%: $(SETUP) | $(BIN)/python
 	$(INSTALL) --editable '.[$*]'
