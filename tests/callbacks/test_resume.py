@@ -204,6 +204,8 @@ def test_run_killed_5_times_ends_as_an_unbroken_one(tmp_path):
                 process.wait(rng.random() / 100)
             process.kill()
         starts.append(timestep)
+    for draft in tmp_path.glob(".*.draft"):  # An empty one is spared for a second, and the run may take less.
+        os.utime(draft, (0, 0))
     resumable.run(path, steps, save_freq=1000)
     assert len(set(starts)) > 2
     assert same_weights(TD3X.load_checkpoint(path), resumable.build().learn(steps))
