@@ -135,7 +135,8 @@ def check_together(settings: Settings, task: Task, policy_class: type) -> None:
     """Raise a ValueError that names the first setting that does not suit the others, the env or the policy."""
     _check_actions(task.action_space, settings.action_noise)
     for name in SCHEDULED:
-        scheduled(name, getattr(settings, name) or 0, 1.0)
+        if callable(schedule := getattr(settings, name)):
+            scheduled(name, schedule, 1.0)
     if settings.train_freq[1] is TrainFrequencyUnit.EPISODE and task.n_envs > 1 and task.env is not None:
         raise ValueError(f"train_freq can count episodes with one env only, got {task.n_envs} envs. Count steps.")
     own_settings(settings.rule, settings.rule_kwargs or {})

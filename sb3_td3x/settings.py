@@ -56,6 +56,9 @@ Flag = Annotated[
     bool, BeforeValidator(lambda value: None if isinstance(value, str) else value), _must_be("False or True")
 ]
 Scheduled = Annotated[Size | Schedule, _must_be("a finite number of at least 0, or a schedule")]
+ScheduledOrAuto = Annotated[
+    Scheduled | Literal["auto"], _must_be('a finite number of at least 0, a schedule or "auto"')
+]
 ScheduledOrNone = Annotated[Scheduled | None, _must_be("a finite number of at least 0, a schedule or None")]
 Seed = Annotated[Annotated[CountOrZero, Field(lt=2**32)] | None, _must_be("a whole number in [0, 2**32), or None")]
 Keywords = Annotated[dict[str, Any] | None, AfterValidator(lambda given: own_copy(given or {})), _must_be("a dict")]
@@ -134,8 +137,10 @@ class Settings:
         default=Rule, doc="the losses to descend: a subclass of ``Rule``"
     )
     rule_kwargs: Keywords = field(default=None, doc="values or schedules for that class's own settings")
-    exploration_noise: Scheduled = field(
-        default=0.1, doc="the standard deviation of Gaussian noise on the action scaled to [-1, 1], or a schedule"
+    exploration_noise: ScheduledOrAuto = field(
+        default=0.1,
+        doc="the standard deviation of Gaussian noise on the action scaled to [-1, 1], or a schedule. "
+        '"auto" is 0.4 over the square root of the number of actions.',
     )
     critic_learning_rate: ScheduledOrNone = field(default=None, doc="a separate rate or schedule for the critics")
     engine: Literal["auto", "compiled", "autograd"] = field(
@@ -146,7 +151,9 @@ class Settings:
         doc='TD3\'s "clipped_double_q", or one of the paper\'s baselines: "double_dqn" or "double_q"',
     )
     pessimism: Share = field(
-        default=1.0, doc="where the target lies between the critics' mean, at 0, and TD3's minimum, at 1"
+        default=1.0,
+        doc="where the target lies between the critics' mean, at 0, and TD3's minimum, at 1. "
+        "Below 1, the actor climbs their mean.",
     )
     schedule_half_life: Annotated[Count | None, _must_be("a whole number of at least 1, or None")] = field(
         default=None,
@@ -168,7 +175,9 @@ class Settings:
     exploration_correlation: Share = field(
         default=0.0, doc="how much of ``exploration_noise`` carries over to the next step, from 0 to 1"
     )
-    recency_bias: Size = field(default=0.0, doc="how strongly replay favours new transitions. At 0 it is uniform.")
+    recency_bias: Scheduled = field(
+        default=0.0, doc="how strongly replay favours new transitions, or a schedule. At 0 it is uniform."
+    )
     history: Span = field(
         default=1, doc="how many of the last observations the networks see, with the actions between them"
     )
@@ -194,7 +203,7 @@ class Settings:
 
 
 KINDS = {setting.name: setting.type for setting in fields(Settings)}
-SCHEDULED = tuple(name for name, kind in KINDS.items() if kind in (Scheduled, ScheduledOrNone))
+SCHEDULED = tuple(name for name, kind in KINDS.items() if kind in (Scheduled, ScheduledOrNone, ScheduledOrAuto))
 
 
 def written_schedules(settings: dict[str, Any]) -> dict[str, LinearSchedule]:

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 import torch
 import yaml
+from stable_baselines3.common.env_util import make_vec_env
 
 from sb3_td3x import TD3X, Rule, preset
 from sb3_td3x.presets import CHANGES
@@ -67,8 +68,21 @@ def test_pessimism_leads_from_the_critics_mean_to_their_minimum(engine, pessimis
     assert target == pytest.approx(1.125 + 0.5 * value, rel=1e-5)
 
 
-def test_each_of_two_actors_ascends_its_own_critic(engine):
+@pytest.mark.parametrize(("pessimism", "step"), [(1, 1e-3), (0.9, -1e-3)])
+def test_with_less_pessimism_the_actor_ascends_the_critics_mean(engine, pessimism, step):
+    model = linear("paper", engine)
+    model.pessimism = pessimism
+    for network, slope in zip(model.critic.q_networks, (1.0, -3.0), strict=True):
+        set_layer(network, [0, 0, 0, slope], 0.0)
+    before = model.actor.mu[0].bias.item()
+    model.train(2, 1)
+    assert model.actor.mu[0].bias.item() - before == pytest.approx(step, rel=1e-3)
+
+
+@pytest.mark.parametrize("pessimism", [1, 0.5])
+def test_each_of_two_actors_ascends_its_own_critic(engine, pessimism):
     model = linear("dq_ac", engine)
+    model.pessimism = pessimism
     for network, slope in zip(model.critic.q_networks, (1.0, -1.0), strict=True):
         set_layer(network, [0, 0, 0, slope], 0.0)
     actors = (model.actor, model.policy.second_actor)
@@ -104,6 +118,18 @@ def test_presets_are_fresh_and_unknown_names_are_refused():
     assert preset("paper")["policy_kwargs"] == {"net_arch": [400, 300]}
     with pytest.raises(ValueError, match=r"'ddpg'.*got 'td4'"):
         preset("td4")
+
+
+@pytest.mark.parametrize("n_envs", [1, 16, 64])
+def test_strong_run_can_have_an_update_for_each_transition_and_come_in_pieces(n_envs):
+    settings = preset("strong") | {"learning_starts": 64, "batch_size": 8}
+    settings |= {"schedule_half_life": 99, "gradient_steps": -1}
+    whole, pieces = (small(make_vec_env("Pendulum-v1", n_envs), **settings) for _ in range(2))
+    for _ in range(3):
+        pieces.learn(64, reset_num_timesteps=False)
+    assert same_weights(pieces, whole.learn(192))
+    assert whole._n_updates == 128
+    assert whole.engine_reason.endswith("is replayed")
 
 
 def test_zoo_file_differs_from_the_preset_in_the_warm_up_alone():

@@ -21,7 +21,7 @@ class Options(NamedTuple):
 
     target_rule: str = "clipped_double_q"
     prioritized_replay: str | None = None
-    softens_minimum: bool = False
+    pools_critics: bool = False
     penalizes_saturation: bool = False
     limits_saturation: bool = False
     smooths_actions: bool = False

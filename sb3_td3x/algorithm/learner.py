@@ -171,7 +171,7 @@ class Learner:
         options = Options(
             target_rule=settings.target_rule,
             prioritized_replay=settings.prioritized_replay,
-            softens_minimum=settings.pessimism < 1,
+            pools_critics=settings.pessimism < 1 and settings.target_rule != "double_q",
             penalizes_saturation=settings.saturation_penalty > 0,
             limits_saturation=settings.saturation_limit < math.inf and self._has_tanh,
             smooths_actions=settings.action_smoothness > 0,
@@ -195,7 +195,8 @@ class Learner:
         self._update.prepare(engine, options, numbers, settings.rule_kwargs or {}, self.progress_remaining())
 
     def next_batch(self, size: int) -> Batch:
-        recency_bias = 0 if self._is_offline else self._settings.recency_bias  # Offline, no step is the fresher.
+        setting = 0 if self._is_offline else self._settings.recency_bias  # Offline, no step is the fresher.
+        recency_bias = scheduled("recency_bias", setting, self.progress_remaining())
         batch = self._store.next_batch(size, self._rng, recency_bias, self._settings.action_smoothness > 0)
         if self._settings.normalize_rewards:
             return batch._replace(rewards=self.reward_scale.count_and_apply(batch.rewards, self._store.n_steps()))

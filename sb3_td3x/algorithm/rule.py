@@ -6,7 +6,7 @@ from torch import Tensor
 
 from sb3_td3x.algorithm import losses
 from sb3_td3x.algorithm.context import BaseRule, Observations
-from sb3_td3x.engines.inner import actions_and_sums, all_outputs
+from sb3_td3x.engines.inner import actions_and_sums, values_and_forecasts
 
 
 class Rule(BaseRule):
@@ -27,8 +27,9 @@ class Rule(BaseRule):
     def critic_loss(self, batch: ReplayBufferSamples, targets: Tensor) -> Tensor:
         """``mean((Q_i(s, a) - y) ** 2)``, summed over the critics. Prioritised replay has losses of its own."""
         if self.options.forecast_columns:
-            values, forecast_loss = self.values_and_forecast_loss(batch)
-            return self.value_loss(values, targets) + forecast_loss
+            values, forecasts = values_and_forecasts(self.critic, batch.observations, batch.actions)
+            changes = losses.changes(batch.observations, batch.next_observations, self.options.forecast_columns)
+            return self.value_loss(values, targets) + losses.forecast(forecasts, changes)
         return self.value_loss(torch.cat(self.critic(batch.observations, batch.actions), dim=1), targets)
 
     def actor_loss(self, batch: ReplayBufferSamples) -> Tensor:
@@ -48,7 +49,7 @@ class Rule(BaseRule):
     def least_value(self, observations: Observations, actions: Tensor) -> Tensor:
         values = torch.cat(self.critic_target(observations, actions), dim=1)
         least = values.amin(dim=1, keepdim=True)
-        if self.options.softens_minimum:  # Not in the paper.
+        if self.options.pools_critics:  # Not in the paper.
             return torch.lerp(values.mean(dim=1, keepdim=True), least, self.settings.pessimism)
         return least
 
@@ -65,6 +66,8 @@ class Rule(BaseRule):
 
     def action_values(self, batch: ReplayBufferSamples, actions: Tensor) -> Tensor:
         """What the actor climbs: ``Q_1(s, a)``. DQ-AC's second actor climbs the second critic."""
+        if self.options.pools_critics:  # Not in the paper.
+            return torch.cat(self.critic(batch.observations, actions), dim=1).mean(dim=1, keepdim=True)
         if self.actor_index == 0:
             return self.critic.q1_forward(batch.observations, actions)
         return self.critic(batch.observations, actions)[self.actor_index]
@@ -114,10 +117,3 @@ class Rule(BaseRule):
         probes = actions.detach().requires_grad_()
         (slopes,) = torch.autograd.grad(self.action_values(batch, probes).sum(), probes)
         return losses.within_radius(actions, anchors, slopes, radius, penalty)
-
-    def values_and_forecast_loss(self, batch: ReplayBufferSamples) -> tuple[Tensor, Tensor]:
-        """A second task for the critics' hidden layers: to forecast how the observation changes."""
-        changes = losses.changes(batch.observations, batch.next_observations, self.options.forecast_columns)
-        outputs, count = all_outputs(self.critic, batch.observations, batch.actions), changes.shape[1]
-        values, forecasts = zip(*(one.split([one.shape[1] - count, count], dim=1) for one in outputs), strict=True)
-        return self.critic.gain * torch.cat(values, dim=1), losses.forecast(forecasts, changes)

@@ -12,6 +12,7 @@ from sb3_td3x.records import from_plain
 from sb3_td3x.settings import Settings, scheduled
 
 LOW, HIGH = np.array(-1, np.float32), np.array(1, np.float32)  # NumPy takes arrays sooner than numbers.
+AUTO_LENGTH = 0.4  # Of the whole vector of noise. One action needs a hard push to find anything, and many would trip.
 
 
 def _with_noise(actions: np.ndarray, noise: np.ndarray) -> np.ndarray:
@@ -52,7 +53,10 @@ class Explorer:
     def _own_noise(self, shape: tuple[int, ...]) -> np.ndarray:
         """Gaussian, in which each value has the set correlation with its own last one."""
         settings, last = self._settings, self.last_noise
-        deviation = scheduled("exploration_noise", settings.exploration_noise, self._remaining())
+        if settings.exploration_noise == "auto":
+            deviation = AUTO_LENGTH / math.sqrt(math.prod(shape[1:]))
+        else:
+            deviation = scheduled("exploration_noise", settings.exploration_noise, self._remaining())
         noise = self._rng.standard_normal(shape, np.float32)
         if (correlation := settings.exploration_correlation) and last is not None and last.shape == shape:
             noise = correlation * last + math.sqrt(1 - correlation**2) * noise

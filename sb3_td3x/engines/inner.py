@@ -3,6 +3,7 @@
 from contextlib import ExitStack
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from sb3_td3x.engines import Network
@@ -30,3 +31,10 @@ def all_outputs(critics: Network, observations: Any, actions: Tensor) -> list[Te
             hooks.enter_context(network.register_forward_hook(lambda _net, _inputs, out: outputs.append(out)))
         critics(observations, actions)
     return outputs
+
+
+def values_and_forecasts(critics: Network, observations: Any, actions: Tensor) -> tuple[Tensor, list[Tensor]]:
+    """The values, of shape (batch, critics), and each critic's forecast of how the observation will change."""
+    outputs = all_outputs(critics, observations, actions)
+    values = torch.cat([critics.values_of(one) for one in outputs], dim=1)
+    return values, [one[:, -critics.n_forecasts :] for one in outputs]

@@ -26,7 +26,13 @@ def actions(env, start=0):
 
 
 @pytest.mark.parametrize(
-    ("noise", "deviation"), [({}, 0.1), ({"exploration_noise": 0.25}, 0.25), ({"exploration_noise": 0}, 0)]
+    ("noise", "deviation"),
+    [
+        ({}, 0.1),
+        ({"exploration_noise": 0.25}, 0.25),
+        ({"exploration_noise": 0}, 0),
+        ({"exploration_noise": "auto"}, 0.4 / 5**0.5),
+    ],
 )
 def test_exploration_noise_is_gaussian_on_the_scaled_action(noise, deviation):
     env = Ledger(action_space=spaces.Box(0, 20, (5,)))
@@ -188,6 +194,14 @@ def test_with_a_half_life_learning_in_pieces_is_learning_at_once():
         pieces.learn(10, reset_num_timesteps=False)
     assert same_weights(pieces, whole.learn(40))
     assert pieces.learn(1).actor.optimizer.param_groups[0]["lr"] == pytest.approx(0.01 * 10 / (10 + 30))
+
+
+def test_recency_bias_follows_its_schedule():
+    late, never, always = (small(Ledger(), recency_bias=bias) for bias in (lambda left: 9.0 * (left < 0.5), 0, 9))
+    for model in (never, always):
+        model.learn(40, At(21, lambda model: setattr(model, "recency_bias", 9)))
+    assert same_weights(late.learn(40), never)
+    assert not same_weights(late, always)
 
 
 def test_schedules_stay_in_range_when_the_last_rollout_overshoots():

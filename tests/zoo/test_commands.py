@@ -225,11 +225,20 @@ def test_settings_cover_every_mujoco_task():
     assert SETTINGS.keys() - {"default"} <= gym.registry.keys()
 
 
-def zoo_model(task, folder):
+def zoo_model(task, folder, **options):
     from rl_zoo3.exp_manager import ExperimentManager
 
     zoo.register()
-    return ExperimentManager(Namespace(), "td3x", task, str(folder), eval_freq=0, verbose=0).setup_experiment()[0]
+    manager = ExperimentManager(Namespace(), "td3x", task, str(folder), eval_freq=0, verbose=0, **options)
+    return manager.setup_experiment()[0]
+
+
+def test_noise_may_be_auto_and_the_recency_bias_a_schedule(tmp_path):
+    settings = {"exploration_noise": "auto", "recency_bias": {"start": 0, "end": 3}}
+    model = zoo_model("Pendulum-v1", tmp_path, hyperparams=settings)
+    model.save(tmp_path / "model")
+    loaded = TD3X.load(tmp_path / "model")
+    assert (loaded.exploration_noise, loaded.recency_bias(0.5)) == ("auto", 1.5)
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")

@@ -8,9 +8,8 @@ import torch
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.envs import BitFlippingEnv
 from stable_baselines3.common.noise import NormalActionNoise, OrnsteinUhlenbeckActionNoise
+from stable_baselines3.common.utils import LinearSchedule
 from stable_baselines3.common.vec_env import VecFrameStack, VecMonitor, VecNormalize
-
-from sb3_td3x import preset
 
 STEPS = 30
 
@@ -33,8 +32,26 @@ def bits():
     return make_vec_env(BitFlippingEnv, env_kwargs={"n_bits": 4, "continuous": True})
 
 
-STRONG = {name: value for name, value in preset("strong").items() if name not in ("buffer_size", "learning_starts")}
-STRONG["policy_kwargs"]["net_arch"] = {"pi": [6], "qf": [5, 5]}
+STRONG = {  # The preset of version 0.1, with small layers.
+    "learning_rate": LinearSchedule(start=1e-3, end=1e-4, end_fraction=1.0),
+    "batch_size": 128,
+    "tau": 0.01,
+    "gamma": 0.995,
+    "n_steps": 3,
+    "target_policy_noise": 0.1,
+    "target_noise_clip": 0.25,
+    "exploration_noise": LinearSchedule(start=0.2, end=0.05, end_fraction=1.0),
+    "prioritized_replay": "pal",
+    "recency_bias": 2.0,
+    "normalize_rewards": True,
+    "saturation_penalty": 1e-3,
+    "policy_kwargs": {
+        "net_arch": {"pi": [6], "qf": [5, 5]},
+        "activation_fn": torch.nn.ELU,
+        "normalize_observations": True,
+        "critic_forecasts": True,
+    },
+}
 CNN = {"net_arch": [6], "share_features_extractor": True, "features_extractor_kwargs": {"features_dim": 4}}
 
 RUNS = {  # write.py adds the settings that had to come from __main__.
