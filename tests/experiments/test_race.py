@@ -2,7 +2,7 @@ import pandas as pd
 import pytest
 from matplotlib.image import imread
 
-from sb3_td3x.experiments.study import plan, race, report, trial
+from sb3_td3x.experiments.study import plan, plots, race, report, trial
 from sb3_td3x.experiments.study.errors import StudyError
 
 RACE = """\
@@ -77,3 +77,11 @@ def test_mistakes_are_named(tmp_path, old, new, message):
 def test_results_of_another_goal_are_not_taken_for_this_ones(tmp_path):
     first, second = (read(tmp_path, text)[1][0] for text in (RACE, RACE.replace("goal: 100", "goal: 0")))
     assert first.digest() != second.digest()
+
+
+@pytest.mark.parametrize(("unit", "end", "label"), [("Steps", 300_000, "100k"), ("Minutes of training", 0.3, "0.10")])
+def test_only_steps_are_labelled_with_prefixes(tmp_path, unit, end, label):
+    (axes,) = (
+        panel.plot([0, end], [0, 1], label="run")[0].axes for panel in plots._panels(1, tmp_path / "a.png", unit)
+    )
+    assert label in [text.get_text() for text in axes.get_xticklabels()]

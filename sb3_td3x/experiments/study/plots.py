@@ -20,7 +20,8 @@ def _panels(count: int, path: Path, unit: str = "Steps", lines: str = "Mean and 
     legend: dict[str, Any] = {}
     for index in range(count):
         axes = figure.add_subplot(rows, columns, index + 1, xlabel=unit)
-        axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+        if unit == "Steps":  # It would write 0.05 minutes as "50m".
+            axes.xaxis.set_major_formatter(EngFormatter(sep=""))
         yield axes
         legend |= dict(zip(*axes.get_legend_handles_labels()[::-1], strict=True))
     options: dict[str, Any] = {"loc": "outside lower center", "ncols": 4, "title": lines}
