@@ -59,6 +59,7 @@ Scheduled = Annotated[Size | Schedule, _must_be("a finite number of at least 0, 
 ScheduledOrAuto = Annotated[
     Scheduled | Literal["auto"], _must_be('a finite number of at least 0, a schedule or "auto"')
 ]
+ShareOrAuto = Annotated[Share | Literal["auto"], _must_be('a number in [0, 1], or "auto"')]
 ScheduledOrNone = Annotated[Scheduled | None, _must_be("a finite number of at least 0, a schedule or None")]
 Seed = Annotated[Annotated[CountOrZero, Field(lt=2**32)] | None, _must_be("a whole number in [0, 2**32), or None")]
 Keywords = Annotated[dict[str, Any] | None, AfterValidator(lambda given: own_copy(given or {})), _must_be("a dict")]
@@ -140,7 +141,7 @@ class Settings:
     exploration_noise: ScheduledOrAuto = field(
         default=0.1,
         doc="the standard deviation of Gaussian noise on the action scaled to [-1, 1], or a schedule. "
-        '"auto" is 0.4 over the square root of the number of actions.',
+        '"auto" is 0.4 over the square root of the number of actions, and falls if episodes terminate.',
     )
     critic_learning_rate: ScheduledOrNone = field(default=None, doc="a separate rate or schedule for the critics")
     engine: Literal["auto", "compiled", "autograd"] = field(
@@ -150,10 +151,10 @@ class Settings:
         default="clipped_double_q",
         doc='TD3\'s "clipped_double_q", or one of the paper\'s baselines: "double_dqn" or "double_q"',
     )
-    pessimism: Share = field(
+    pessimism: ShareOrAuto = field(
         default=1.0,
         doc="where the target lies between the critics' mean, at 0, and TD3's minimum, at 1. "
-        "Below 1, the actor climbs their mean.",
+        'Below 1, the actor climbs their mean. "auto" is 0.2, and rises towards 1 if episodes terminate.',
     )
     schedule_half_life: Annotated[Count | None, _must_be("a whole number of at least 1, or None")] = field(
         default=None,

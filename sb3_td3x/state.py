@@ -45,7 +45,7 @@ class State:
         self.log, self.statistics = Log(settings), Statistics()
         self.store = Store(settings, self.task, self.statistics)
         self.learner = Learner(settings, self.progress, self.log, self.store, self.rng)
-        self.explorer = Explorer(settings, self.progress, self.learner.progress_remaining, self.rng)
+        self.explorer = Explorer(settings, self.progress, self.learner, self.rng)
         self.collector = Collector(settings, self.task, self.progress, self.store, self.rng)
         self.acting = Acting(settings)
         self.cleanups: ExitStack | None = None  # Those of the call of learn() that is running.

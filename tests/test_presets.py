@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 import torch
 import yaml
+from gymnasium import spaces
 from stable_baselines3.common.env_util import make_vec_env
 
 from sb3_td3x import TD3X, Rule, preset
@@ -148,3 +149,39 @@ def test_strong_run_is_the_same_in_other_units(engine, observations, rewards):
         return small(env, **preset("strong") | {"learning_starts": 20, "batch_size": 8}, engine=engine).learn(40)
 
     assert same_weights(run(observations, rewards), run(1, 1))
+
+
+@pytest.mark.parametrize("n_envs", [1, 16, 64])
+def test_strong_run_with_a_half_life_can_come_in_pieces_from_many_envs(n_envs):
+    settings = preset("strong") | {"learning_starts": 64, "batch_size": 8}
+    settings |= {"schedule_half_life": 99, "gradient_steps": -1}
+    whole, pieces = (small(make_vec_env("Pendulum-v1", n_envs), **settings) for _ in range(2))
+    for _ in range(3):
+        pieces.learn(64, reset_num_timesteps=False)
+    assert same_weights(pieces, whole.learn(192))
+    assert whole._n_updates == 128
+    assert whole.engine_reason.endswith("is replayed")
+
+
+class Telling(Rule):
+    replayable = True
+
+    def td_target(self, batch):
+        self.log("pessimism", self.settings.pessimism)
+        return super().td_target(batch)
+
+
+@pytest.mark.parametrize(("terminates", "pessimism", "length"), [(False, 0.2, 0.4), (True, 0.8, 0.2125)])
+def test_auto_settings_grow_cautious_where_episodes_terminate(engine, tmp_path, terminates, pessimism, length):
+    """Three half-lives have passed. A time limit is no termination, and a file remembers one."""
+    actions = spaces.Box(-1, 1, (16,))
+    settings = {"pessimism": "auto", "exploration_noise": "auto", "schedule_half_life": 10, "learning_rate": 0.0}
+    model = small(Ledger(terminates=terminates, action_space=actions), learning_starts=10, engine=engine, **settings)
+    for parameter in model.actor.parameters():
+        torch.nn.init.zeros_(parameter)
+    model.learn(40).save(tmp_path / "model")
+
+    model = TD3X.load(tmp_path / "model", env := Ledger(action_space=actions), gradient_steps=0, rule=Telling)
+    model.learn(200).train(1, 8)
+    assert np.std([action for _, action, *_ in env.served]) == pytest.approx(length / 4, rel=0.05)
+    assert model.logger.name_to_value["train/pessimism"] == pytest.approx(pessimism)

@@ -26,6 +26,7 @@ from sb3_td3x.replay.batch import Batch
 from sb3_td3x.replay.store import Store
 from sb3_td3x.settings import Settings, Size, checked, scheduled
 
+BOLD_PESSIMISM = 0.2  # Where "auto" starts.
 FIXED_RULE = "target_rule cannot be changed to or from 'double_q', which has a second actor."
 
 
@@ -46,10 +47,12 @@ class Learner:
     ) -> None:
         self._settings, self._progress, self._log, self._store, self._rng = settings, progress, log, store, rng
         self.n_updates = 0
+        self._has_seen_termination = False  # In a replayed transition.
         self.reward_scale = RewardScale()
         self.trust_region = TrustRegion()
         self._is_offline = False
         self._bc_alpha: float | None = None  # Offline, if TD3+BC was asked for.
+        self._recency_bias = 0.0  # Of this run of updates.
         self._has_tanh = False  # Whether the bound actor ends in Linear and Tanh.
         self._binding: TrainingBinding | None = None
         self._update: Update | None = None
@@ -127,6 +130,14 @@ class Learner:
             return self._progress.current_progress_remaining
         return half_life / (half_life + self.n_updates)
 
+    def caution(self) -> float:
+        """What "auto" settings follow, from 0 to 1. Where a mistake can end the episode, it grows as the run ages."""
+        return 1 - self.progress_remaining() if self._has_seen_termination else 0.0
+
+    def _pessimism(self) -> float:
+        setting = self._settings.pessimism
+        return BOLD_PESSIMISM + self.caution() * (1 - BOLD_PESSIMISM) if setting == "auto" else setting
+
     def set_rates(
         self, optimizers: Sequence[torch.optim.Optimizer], critics: torch.optim.Optimizer, schedule: Schedule
     ) -> None:
@@ -157,7 +168,9 @@ class Learner:
 
     def prepare(self, binding: TrainingBinding, engine: Engine, networks: Networks) -> None:
         """Hand the present settings to the rule."""
-        settings = self._settings
+        settings, progress, pessimism = self._settings, self.progress_remaining(), self._pessimism()
+        # Offline, no step is the fresher.
+        self._recency_bias = 0 if self._is_offline else scheduled("recency_bias", settings.recency_bias, progress)
         if binding.runs_modules:  # The kernels' layers behave the same in either mode.
             networks.policy.set_training_mode(True)
         if self._update is None or self._update.kind is not settings.rule:
@@ -171,7 +184,7 @@ class Learner:
         options = Options(
             target_rule=settings.target_rule,
             prioritized_replay=settings.prioritized_replay,
-            pools_critics=settings.pessimism < 1 and settings.target_rule != "double_q",
+            pools_critics=pessimism < 1 and settings.target_rule != "double_q",
             penalizes_saturation=settings.saturation_penalty > 0,
             limits_saturation=settings.saturation_limit < math.inf and self._has_tanh,
             smooths_actions=settings.action_smoothness > 0,
@@ -185,19 +198,18 @@ class Learner:
             actor_tau=settings.tau if radius is None else min(settings.policy_delay / trust.ANCHOR_UPDATES, 1),
             target_policy_noise=settings.target_policy_noise,
             target_noise_clip=settings.target_noise_clip,
-            pessimism=settings.pessimism,
+            pessimism=pessimism,
             saturation_penalty=settings.saturation_penalty,
             saturation_limit=settings.saturation_limit,
             action_smoothness=settings.action_smoothness,
             bc_alpha=self._bc_alpha or 0.0,
             trust_radius=radius or 0.0,
         )
-        self._update.prepare(engine, options, numbers, settings.rule_kwargs or {}, self.progress_remaining())
+        self._update.prepare(engine, options, numbers, settings.rule_kwargs or {}, progress)
 
     def next_batch(self, size: int) -> Batch:
-        setting = 0 if self._is_offline else self._settings.recency_bias  # Offline, no step is the fresher.
-        recency_bias = scheduled("recency_bias", setting, self.progress_remaining())
-        batch = self._store.next_batch(size, self._rng, recency_bias, self._settings.action_smoothness > 0)
+        batch = self._store.next_batch(size, self._rng, self._recency_bias, self._settings.action_smoothness > 0)
+        self._has_seen_termination = self._has_seen_termination or bool(batch.terminated.any())
         if self._settings.normalize_rewards:
             return batch._replace(rewards=self.reward_scale.count_and_apply(batch.rewards, self._store.n_steps()))
         return batch
@@ -228,7 +240,8 @@ class Learner:
 
     def state_dict(self) -> dict[str, Any]:
         records = {"reward_scale": as_plain(self.reward_scale), "trust_region": as_plain(self.trust_region)}
-        return records | {"n_updates": self.n_updates, "rule_state": self._of_rule()}
+        counts = {"n_updates": self.n_updates, "has_seen_termination": self._has_seen_termination}
+        return records | counts | {"rule_state": self._of_rule()}
 
     def _of_rule(self) -> dict[str, Any]:
         if self._update is None:
@@ -237,6 +250,7 @@ class Learner:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.n_updates = int(state.get("n_updates", 0))
+        self._has_seen_termination = bool(state.get("has_seen_termination"))
         self.reward_scale = from_plain(RewardScale, state.get("reward_scale")) or RewardScale()
         self.trust_region = from_plain(TrustRegion, state.get("trust_region")) or TrustRegion()
         self._update, self._rule_state = None, dict(state.get("rule_state") or {})

@@ -1,18 +1,18 @@
 """How actions are chosen while training: uniformly during the warm-up, and then around the policy's action."""
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 from stable_baselines3.common.noise import ActionNoise, VectorizedActionNoise
 
+from sb3_td3x.algorithm.learner import Learner
 from sb3_td3x.progress import Progress
 from sb3_td3x.records import from_plain
 from sb3_td3x.settings import Settings, scheduled
 
 LOW, HIGH = np.array(-1, np.float32), np.array(1, np.float32)  # NumPy takes arrays sooner than numbers.
-AUTO_LENGTH = 0.4  # Of the whole vector of noise. One action needs a hard push to find anything, and many would trip.
+BOLD_LENGTH, CAUTIOUS_LENGTH = 0.4, 0.15  # Of the whole vector of noise, so that a lone action gets a hard push.
 
 
 def _with_noise(actions: np.ndarray, noise: np.ndarray) -> np.ndarray:
@@ -32,11 +32,8 @@ def noise_for_envs(noise: ActionNoise | None, n_envs: int) -> ActionNoise | None
 class Explorer:
     """All its actions are scaled to [-1, 1]."""
 
-    def __init__(
-        self, settings: Settings, progress: Progress, remaining: Callable[[], float], rng: np.random.Generator
-    ) -> None:
-        """:param remaining: gives the argument of schedules"""
-        self._settings, self._progress, self._remaining, self._rng = settings, progress, remaining, rng
+    def __init__(self, settings: Settings, progress: Progress, learner: Learner, rng: np.random.Generator) -> None:
+        self._settings, self._progress, self._learner, self._rng = settings, progress, learner, rng
         self.last_noise: np.ndarray | None = None  # Before it was scaled.
 
     def at_random(self, shape: tuple[int, ...], action_noise: ActionNoise | None) -> np.ndarray:
@@ -50,13 +47,15 @@ class Explorer:
             raise ValueError(f"The action at step {step} is NaN: the actor has diverged, or the noise has.")
         return noisy
 
+    def _deviation(self, n_actions: int) -> float:
+        if (setting := self._settings.exploration_noise) != "auto":
+            return scheduled("exploration_noise", setting, self._learner.progress_remaining())
+        return (BOLD_LENGTH + self._learner.caution() * (CAUTIOUS_LENGTH - BOLD_LENGTH)) / math.sqrt(n_actions)
+
     def _own_noise(self, shape: tuple[int, ...]) -> np.ndarray:
         """Gaussian, in which each value has the set correlation with its own last one."""
         settings, last = self._settings, self.last_noise
-        if settings.exploration_noise == "auto":
-            deviation = AUTO_LENGTH / math.sqrt(math.prod(shape[1:]))
-        else:
-            deviation = scheduled("exploration_noise", settings.exploration_noise, self._remaining())
+        deviation = self._deviation(math.prod(shape[1:]))
         noise = self._rng.standard_normal(shape, np.float32)
         if (correlation := settings.exploration_correlation) and last is not None and last.shape == shape:
             noise = correlation * last + math.sqrt(1 - correlation**2) * noise

@@ -67,7 +67,7 @@ def register_training() -> None:
                 with suppress(ValueError):
                     hyperparams[key] = float(hyperparams[key])
         for key in OWN_SCHEDULES:  # The zoo reads "lin_0.1" as a schedule for four fixed keys only.
-            if isinstance(text := hyperparams.get(key), str) and text != "auto":
+            if isinstance(text := hyperparams.get(key), str) and text.startswith("lin_"):
                 try:
                     hyperparams[key] = utils.linear_schedule(text.removeprefix("lin_"))
                 except ValueError:

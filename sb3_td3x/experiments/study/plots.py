@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
-from matplotlib.ticker import EngFormatter
 
 from sb3_td3x.experiments.study.plan import Study
 
@@ -20,8 +19,7 @@ def _panels(count: int, path: Path, unit: str = "Steps", lines: str = "Mean and 
     legend: dict[str, Any] = {}
     for index in range(count):
         axes = figure.add_subplot(rows, columns, index + 1, xlabel=unit)
-        if unit == "Steps":  # It would write 0.05 minutes as "50m".
-            axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+        axes.xaxis.set_major_formatter(lambda value, _: f"{value / 1000:g}k" if value >= 1000 else f"{value:g}")
         yield axes
         legend |= dict(zip(*axes.get_legend_handles_labels()[::-1], strict=True))
     options: dict[str, Any] = {"loc": "outside lower center", "ncols": 4, "title": lines}
