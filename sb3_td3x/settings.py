@@ -156,6 +156,9 @@ class Settings:
         doc="where the target lies between the critics' mean, at 0, and TD3's minimum, at 1. "
         'Below 1, the actor climbs their mean. "auto" is 0.2, and rises towards 1 if episodes terminate.',
     )
+    horizon_growth: Annotated[float, _must_be("a finite number of at least 1", ge=1, allow_inf_nan=False), _Numeric] = (
+        field(default=1.0, doc="how many times longer the horizon ``1 / (1 - gamma)`` grows if episodes terminate")
+    )
     schedule_half_life: Annotated[Count | None, _must_be("a whole number of at least 1, or None")] = field(
         default=None,
         doc="the number of updates after which schedules are halfway, whatever the calls of ``learn``. "

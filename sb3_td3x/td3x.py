@@ -54,6 +54,11 @@ class TD3X(FileContract):
         """What the critics' rewards are divided by: 1, unless ``normalize_rewards`` is set."""
         return self._state.learner.reward_scale.value if self.normalize_rewards else 1.0
 
+    @property
+    def discount(self) -> float:
+        """The discount that the critics are learning: ``gamma``, unless ``horizon_growth`` has raised it."""
+        return self._state.learner.discount()
+
     @override
     def learn(
         self,

@@ -6,6 +6,7 @@ import pytest
 import torch
 import yaml
 from gymnasium import spaces
+from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.env_util import make_vec_env
 
 from sb3_td3x import TD3X, Rule, preset
@@ -168,6 +169,8 @@ class Telling(Rule):
 
     def td_target(self, batch):
         self.log("pessimism", self.settings.pessimism)
+        self.log("gamma", self.settings.gamma)
+        self.log("discounts", batch.discounts)
         return super().td_target(batch)
 
 
@@ -185,3 +188,16 @@ def test_auto_settings_grow_cautious_where_episodes_terminate(engine, tmp_path, 
     model.learn(200).train(1, 8)
     assert np.std([action for _, action, *_ in env.served]) == pytest.approx(length / 4, rel=0.05)
     assert model.logger.name_to_value["train/pessimism"] == pytest.approx(pessimism)
+
+
+@pytest.mark.parametrize("buffer", [None, ReplayBuffer])
+@pytest.mark.parametrize(("terminates", "discount"), [(False, 0.9), (True, 0.975)])
+def test_horizon_grows_where_episodes_terminate(engine, buffer, terminates, discount):
+    """After three half-lives, it is three quarters of the way from 10 steps to 50."""
+    settings = {"gamma": 0.9, "horizon_growth": 5, "schedule_half_life": 10, "replay_buffer_class": buffer}
+    model = small(Ledger(terminates=terminates), learning_starts=10, engine=engine, rule=Telling, **settings).learn(40)
+    assert (model.gamma, model.discount) == (0.9, pytest.approx(discount))
+    model.logger.dump()
+    model.train(1, 8)
+    logged = model.logger.name_to_value
+    assert [logged["train/gamma"], logged["train/discounts"]] == pytest.approx([discount] * 2)

@@ -28,6 +28,7 @@ BAD = {
     "train_freq": [0, (1, "minute"), "4", (1, "step", 2), ()],
     "gradient_steps": ["-1", 0.5],
     "pessimism": [-0.1, 1.5, "Auto"],
+    "horizon_growth": [0.5, float("inf")],
     "schedule_half_life": [0, 0.5],
     "n_steps": [0],
     "policy_delay": [0, 1.5],

@@ -52,7 +52,7 @@ class Learner:
         self.trust_region = TrustRegion()
         self._is_offline = False
         self._bc_alpha: float | None = None  # Offline, if TD3+BC was asked for.
-        self._recency_bias = 0.0  # Of this run of updates.
+        self._gamma, self._recency_bias = settings.gamma, 0.0  # Of this run of updates.
         self._has_tanh = False  # Whether the bound actor ends in Linear and Tanh.
         self._binding: TrainingBinding | None = None
         self._update: Update | None = None
@@ -131,8 +131,13 @@ class Learner:
         return half_life / (half_life + self.n_updates)
 
     def caution(self) -> float:
-        """What "auto" settings follow, from 0 to 1. Where a mistake can end the episode, it grows as the run ages."""
+        """What "auto" settings and the horizon follow, from 0 to 1. It grows with age if episodes terminate."""
         return 1 - self.progress_remaining() if self._has_seen_termination else 0.0
+
+    def discount(self) -> float:
+        """``gamma``, with the horizon as far as it has grown."""
+        gamma, growth = self._settings.gamma, 1 + self.caution() * (self._settings.horizon_growth - 1)
+        return gamma + (1 - gamma) * (1 - 1 / growth)
 
     def _pessimism(self) -> float:
         setting = self._settings.pessimism
@@ -169,6 +174,7 @@ class Learner:
     def prepare(self, binding: TrainingBinding, engine: Engine, networks: Networks) -> None:
         """Hand the present settings to the rule."""
         settings, progress, pessimism = self._settings, self.progress_remaining(), self._pessimism()
+        self._gamma = self.discount()
         # Offline, no step is the fresher.
         self._recency_bias = 0 if self._is_offline else scheduled("recency_bias", settings.recency_bias, progress)
         if binding.runs_modules:  # The kernels' layers behave the same in either mode.
@@ -193,7 +199,7 @@ class Learner:
             forecast_columns=vars(networks.policy).get("forecast_columns", ()),  # A user's policy may have none.
         )
         numbers = Numbers(
-            gamma=settings.gamma,
+            gamma=self._gamma,
             tau=settings.tau,
             actor_tau=settings.tau if radius is None else min(settings.policy_delay / trust.ANCHOR_UPDATES, 1),
             target_policy_noise=settings.target_policy_noise,
@@ -208,7 +214,8 @@ class Learner:
         self._update.prepare(engine, options, numbers, settings.rule_kwargs or {}, progress)
 
     def next_batch(self, size: int) -> Batch:
-        batch = self._store.next_batch(size, self._rng, self._recency_bias, self._settings.action_smoothness > 0)
+        with_successors = self._settings.action_smoothness > 0
+        batch = self._store.next_batch(size, self._rng, self._gamma, self._recency_bias, with_successors)
         self._has_seen_termination = self._has_seen_termination or bool(batch.terminated.any())
         if self._settings.normalize_rewards:
             return batch._replace(rewards=self.reward_scale.count_and_apply(batch.rewards, self._store.n_steps()))

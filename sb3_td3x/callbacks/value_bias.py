@@ -89,7 +89,7 @@ def _roll_out(model: TD3X, env: VecEnv, n_states: int, horizon: int) -> _Rollout
             break
     rewards = [reward / model.reward_scale for reward in rewards]
     for step in reversed(range(len(rewards) - 1)):
-        rewards[step] += model.gamma * rewards[step + 1]
+        rewards[step] += model.discount * rewards[step + 1]
     return _Rollout(_estimates(model, observations), np.array(rewards), cut_short)
 
 
@@ -99,9 +99,11 @@ def measure_values(model: TD3X, env: VecEnv, n_episodes: int) -> Values:
     The critic values a future without time limits, so a return that stopped at one would be too small. Episodes run on
     past the limit until the rest no longer matters, and only the states before the limit count.
     """
-    if model.gamma > TAIL ** (1 / LONGEST_HORIZON):
-        raise ValueError(f"True values cannot be measured with gamma={model.gamma}: returns take too long to settle.")
-    horizon = math.ceil(math.log(TAIL, model.gamma)) if model.gamma else 1
+    if model.discount > TAIL ** (1 / LONGEST_HORIZON):
+        raise ValueError(
+            f"True values cannot be measured with gamma={model.discount}: returns take too long to settle."
+        )
+    horizon = math.ceil(math.log(TAIL, model.discount)) if model.discount else 1
     if model.env is not None and model.get_vec_normalize_env() is not None:
         sync_envs_normalization(model.env, env)
     with _time_limit_raised(env, horizon) as n_states, _global_generators_kept():
@@ -111,7 +113,7 @@ def measure_values(model: TD3X, env: VecEnv, n_episodes: int) -> Values:
     if n_states < 1:
         raise ValueError(
             f"The env truncates its own episodes after {n_states + horizon - 1} steps, and a return at "
-            f"gamma={model.gamma} needs {horizon}. Give it a longer limit, or leave that to Gymnasium's TimeLimit."
+            f"gamma={model.discount} needs {horizon}. Give it a longer limit, or leave that to Gymnasium's TimeLimit."
         )
     estimated = np.concatenate([rollout.estimates[:n_states] for rollout in rollouts])
     true = np.concatenate([rollout.returns[:n_states] for rollout in rollouts])

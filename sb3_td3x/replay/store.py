@@ -243,11 +243,14 @@ class Store:
         """The most rewards that a sampled return sums."""
         return getattr(self.buffer, "n_steps", 1)
 
-    def next_batch(self, size: int, rng: np.random.Generator, recency_bias: float, with_successors: bool) -> Batch:
+    def next_batch(
+        self, size: int, rng: np.random.Generator, gamma: float, recency_bias: float, with_successors: bool
+    ) -> Batch:
         """The default buffer gives NumPy's arrays, and another class gives tensors."""
         buffer, normalizer, settings = self.buffer, self._statistics.sample_normalizer, self._settings
         if type(buffer) in _DEFAULT_CLASSES and "sample" not in vars(buffer):
             self.follow_settings()
+            buffer.gamma = gamma
             draw = buffer.draw_by_priority if settings.prioritized_replay == "lap" else buffer.draw
             return buffer.gather(draw(size, rng, recency_bias), normalizer, with_successors)
         if settings.prioritized_replay == "lap":
@@ -260,7 +263,7 @@ class Store:
             next_observations=samples.next_observations,
             rewards=samples.rewards.reshape(-1),
             terminated=samples.dones.reshape(-1),
-            discounts=settings.gamma if discounts is None else discounts.reshape(-1),
+            discounts=gamma if discounts is None else discounts.reshape(-1),
         )
 
     @override

@@ -63,6 +63,12 @@ def test_true_value_follows_normalised_rewards():
     assert measure_values(model, env, n_episodes=1).true == pytest.approx(10, rel=1e-3)
 
 
+def test_true_value_follows_a_horizon_that_has_grown():
+    """At the end of ``learn`` it is 10 steps in place of 2."""
+    model = small(Steady(length=2, terminates=True), gamma=0.5, horizon_growth=5).learn(12)
+    assert measure_values(model, vector(Steady(length=2, terminates=True)), 1).true == pytest.approx((3.8 + 2) / 2)
+
+
 def test_measuring_does_not_change_the_run():
     """The envs, the noise and the buffer all draw from global generators, and the statistics are still moving."""
 
