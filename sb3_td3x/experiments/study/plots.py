@@ -8,8 +8,14 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
+from matplotlib.ticker import EngFormatter
 
 from sb3_td3x.experiments.study.plan import Study
+
+
+def _tick(value: float, _: int) -> str:
+    """Large numbers as 300k or 1M. Small ones stay plain, since 0.05 minutes would be "50m"."""
+    return EngFormatter(sep="").format_eng(value) if value >= 1 else f"{value:g}"
 
 
 def _panels(count: int, path: Path, unit: str = "Steps", lines: str = "Mean and range over runs") -> Iterator[Any]:
@@ -19,7 +25,7 @@ def _panels(count: int, path: Path, unit: str = "Steps", lines: str = "Mean and 
     legend: dict[str, Any] = {}
     for index in range(count):
         axes = figure.add_subplot(rows, columns, index + 1, xlabel=unit)
-        axes.xaxis.set_major_formatter(lambda value, _: f"{value / 1000:g}k" if value >= 1000 else f"{value:g}")
+        axes.xaxis.set_major_formatter(_tick)
         yield axes
         legend |= dict(zip(*axes.get_legend_handles_labels()[::-1], strict=True))
     options: dict[str, Any] = {"loc": "outside lower center", "ncols": 4, "title": lines}
