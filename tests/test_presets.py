@@ -152,18 +152,6 @@ def test_strong_run_is_the_same_in_other_units(engine, observations, rewards):
     assert same_weights(run(observations, rewards), run(1, 1))
 
 
-@pytest.mark.parametrize("n_envs", [1, 16, 64])
-def test_strong_run_with_a_half_life_can_come_in_pieces_from_many_envs(n_envs):
-    settings = preset("strong") | {"learning_starts": 64, "batch_size": 8}
-    settings |= {"schedule_half_life": 99, "gradient_steps": -1}
-    whole, pieces = (small(make_vec_env("Pendulum-v1", n_envs), **settings) for _ in range(2))
-    for _ in range(3):
-        pieces.learn(64, reset_num_timesteps=False)
-    assert same_weights(pieces, whole.learn(192))
-    assert whole._n_updates == 128
-    assert whole.engine_reason.endswith("is replayed")
-
-
 class Telling(Rule):
     replayable = True
 

@@ -1,12 +1,11 @@
 """How actions are chosen while training: uniformly during the warm-up, and then around the policy's action."""
 
 import math
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 from stable_baselines3.common.noise import ActionNoise, VectorizedActionNoise
 
-from sb3_td3x.algorithm.learner import Learner
 from sb3_td3x.progress import Progress
 from sb3_td3x.records import from_plain
 from sb3_td3x.settings import Settings, scheduled
@@ -29,11 +28,19 @@ def noise_for_envs(noise: ActionNoise | None, n_envs: int) -> ActionNoise | None
     return VectorizedActionNoise(noise, n_envs) if noise is not None and n_envs > 1 else noise
 
 
+class Age(Protocol):
+    """How far learning has come."""
+
+    def progress_remaining(self) -> float: ...
+
+    def caution(self) -> float: ...
+
+
 class Explorer:
     """All its actions are scaled to [-1, 1]."""
 
-    def __init__(self, settings: Settings, progress: Progress, learner: Learner, rng: np.random.Generator) -> None:
-        self._settings, self._progress, self._learner, self._rng = settings, progress, learner, rng
+    def __init__(self, settings: Settings, progress: Progress, age: Age, rng: np.random.Generator) -> None:
+        self._settings, self._progress, self._age, self._rng = settings, progress, age, rng
         self.last_noise: np.ndarray | None = None  # Before it was scaled.
 
     def at_random(self, shape: tuple[int, ...], action_noise: ActionNoise | None) -> np.ndarray:
@@ -49,8 +56,8 @@ class Explorer:
 
     def _deviation(self, n_actions: int) -> float:
         if (setting := self._settings.exploration_noise) != "auto":
-            return scheduled("exploration_noise", setting, self._learner.progress_remaining())
-        return (BOLD_LENGTH + self._learner.caution() * (CAUTIOUS_LENGTH - BOLD_LENGTH)) / math.sqrt(n_actions)
+            return scheduled("exploration_noise", setting, self._age.progress_remaining())
+        return (BOLD_LENGTH + self._age.caution() * (CAUTIOUS_LENGTH - BOLD_LENGTH)) / math.sqrt(n_actions)
 
     def _own_noise(self, shape: tuple[int, ...]) -> np.ndarray:
         """Gaussian, in which each value has the set correlation with its own last one."""

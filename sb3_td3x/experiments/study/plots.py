@@ -13,7 +13,7 @@ from matplotlib.ticker import EngFormatter
 from sb3_td3x.experiments.study.plan import Study
 
 
-def _tick(value: float, _: int) -> str:
+def _tick(value: float, _: float) -> str:
     """Large numbers as 300k or 1M. Small ones stay plain, since 0.05 minutes would be "50m"."""
     return EngFormatter(sep="").format_eng(value) if value >= 1 else f"{value:g}"
 
