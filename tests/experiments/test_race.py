@@ -79,8 +79,8 @@ def test_results_of_another_goal_are_not_taken_for_this_ones(tmp_path):
     assert first.digest() != second.digest()
 
 
-@pytest.mark.parametrize(("unit", "end", "label"), [("Steps", 300_000, "100k"), ("Minutes of training", 0.3, "0.10")])
-def test_only_steps_are_labelled_with_prefixes(tmp_path, unit, end, label):
+@pytest.mark.parametrize(("unit", "end", "label"), [("Steps", 300_000, "100k"), ("Minutes of training", 0.3, "0.1")])
+def test_only_large_numbers_are_labelled_with_prefixes(tmp_path, unit, end, label):
     (axes,) = (
         panel.plot([0, end], [0, 1], label="run")[0].axes for panel in plots._panels(1, tmp_path / "a.png", unit)
     )
