@@ -189,3 +189,10 @@ def test_horizon_grows_where_episodes_terminate(engine, buffer, terminates, disc
     model.train(1, 8)
     logged = model.logger.name_to_value
     assert [logged["train/gamma"], logged["train/discounts"]] == pytest.approx([discount] * 2)
+
+
+def test_default_buffer_class_that_is_passed_by_hand_keeps_its_own_discount():
+    settings = {"replay_buffer_class": type(small().replay_buffer), "replay_buffer_kwargs": {"gamma": 0.5}}
+    model = small(Ledger(), learning_starts=10, rule=Telling, **settings).learn(10)
+    model.train(1, 8)
+    assert model.logger.name_to_value["train/discounts"] == 0.5

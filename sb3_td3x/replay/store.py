@@ -106,9 +106,11 @@ class Store:
         if isinstance(self.existing, HerReplayBuffer):
             self.existing.env = self._task.env
 
-    def follow_settings(self) -> None:
+    def follow_settings(self, gamma: float | None = None) -> None:
+        """:param gamma: the learner's discount, which may have grown past the setting"""
         if type(self.existing) in _DEFAULT_CLASSES and self._settings.replay_buffer_class is None:
-            self.existing.gamma, self.existing.n_steps = self._settings.gamma, self._settings.n_steps
+            self.existing.gamma = self._settings.gamma if gamma is None else gamma
+            self.existing.n_steps = self._settings.n_steps
             self.existing.window = self._task.window
         elif self._task.window is not None and self.existing is not None:
             raise ValueError(f"A history needs the default buffer, not {type(self.existing).__name__}.")
@@ -249,8 +251,7 @@ class Store:
         """The default buffer gives NumPy's arrays, and another class gives tensors."""
         buffer, normalizer, settings = self.buffer, self._statistics.sample_normalizer, self._settings
         if type(buffer) in _DEFAULT_CLASSES and "sample" not in vars(buffer):
-            self.follow_settings()
-            buffer.gamma = gamma
+            self.follow_settings(gamma)
             draw = buffer.draw_by_priority if settings.prioritized_replay == "lap" else buffer.draw
             return buffer.gather(draw(size, rng, recency_bias), normalizer, with_successors)
         if settings.prioritized_replay == "lap":
