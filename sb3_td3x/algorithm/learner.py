@@ -52,7 +52,6 @@ class Learner:
         self.trust_region = TrustRegion()
         self._is_offline = False
         self._bc_alpha: float | None = None  # Offline, if TD3+BC was asked for.
-        self._gamma, self._recency_bias = settings.gamma, 0.0  # Of this run of updates.
         self._has_tanh = False  # Whether the bound actor ends in Linear and Tanh.
         self._binding: TrainingBinding | None = None
         self._update: Update | None = None
@@ -163,20 +162,19 @@ class Learner:
     def train(self, binding: TrainingBinding, networks: Networks, gradient_steps: int, batch_size: int) -> None:
         if batch_size < 1:
             raise ValueError(f"batch_size must be at least 1, got {batch_size}")
-        means = metrics.Means()
+        means, gamma, progress = metrics.Means(), self.discount(), self.progress_remaining()
+        # Offline, no step is the fresher.
+        bias = 0 if self._is_offline else scheduled("recency_bias", self._settings.recency_bias, progress)
         with binding.updating() as engine:
             self.prepare(binding, engine, networks)
             for _ in range(gradient_steps):
-                batch = self.next_batch(batch_size)
+                batch = self._next_batch(batch_size, gamma, bias)
                 self.note(batch, self.apply(batch), means)
         means.record(self._log.logger, self.n_updates)
 
     def prepare(self, binding: TrainingBinding, engine: Engine, networks: Networks) -> None:
         """Hand the present settings to the rule."""
         settings, progress, pessimism = self._settings, self.progress_remaining(), self._pessimism()
-        self._gamma = self.discount()
-        # Offline, no step is the fresher.
-        self._recency_bias = 0 if self._is_offline else scheduled("recency_bias", settings.recency_bias, progress)
         if binding.runs_modules:  # The kernels' layers behave the same in either mode.
             networks.policy.set_training_mode(True)
         if self._update is None or self._update.kind is not settings.rule:
@@ -199,7 +197,7 @@ class Learner:
             forecast_columns=vars(networks.policy).get("forecast_columns", ()),  # A user's policy may have none.
         )
         numbers = Numbers(
-            gamma=self._gamma,
+            gamma=self.discount(),
             tau=settings.tau,
             actor_tau=settings.tau if radius is None else min(settings.policy_delay / trust.ANCHOR_UPDATES, 1),
             target_policy_noise=settings.target_policy_noise,
@@ -213,9 +211,9 @@ class Learner:
         )
         self._update.prepare(engine, options, numbers, settings.rule_kwargs or {}, progress)
 
-    def next_batch(self, size: int) -> Batch:
+    def _next_batch(self, size: int, gamma: float, recency_bias: float) -> Batch:
         with_successors = self._settings.action_smoothness > 0
-        batch = self._store.next_batch(size, self._rng, self._gamma, self._recency_bias, with_successors)
+        batch = self._store.next_batch(size, self._rng, gamma, recency_bias, with_successors)
         self._has_seen_termination = self._has_seen_termination or bool(batch.terminated.any())
         if self._settings.normalize_rewards:
             return batch._replace(rewards=self.reward_scale.count_and_apply(batch.rewards, self._store.n_steps()))
