@@ -166,15 +166,17 @@ class Learner:
         # Offline, no step is the fresher.
         bias = 0 if self._is_offline else scheduled("recency_bias", self._settings.recency_bias, progress)
         with binding.updating() as engine:
-            self.prepare(binding, engine, networks)
+            self._prepare(binding, engine, networks, gamma, progress)
             for _ in range(gradient_steps):
                 batch = self._next_batch(batch_size, gamma, bias)
                 self.note(batch, self.apply(batch), means)
         means.record(self._log.logger, self.n_updates)
 
-    def prepare(self, binding: TrainingBinding, engine: Engine, networks: Networks) -> None:
+    def _prepare(
+        self, binding: TrainingBinding, engine: Engine, networks: Networks, gamma: float, progress: float
+    ) -> None:
         """Hand the present settings to the rule."""
-        settings, progress, pessimism = self._settings, self.progress_remaining(), self._pessimism()
+        settings, pessimism = self._settings, self._pessimism()
         if binding.runs_modules:  # The kernels' layers behave the same in either mode.
             networks.policy.set_training_mode(True)
         if self._update is None or self._update.kind is not settings.rule:
@@ -197,7 +199,7 @@ class Learner:
             forecast_columns=vars(networks.policy).get("forecast_columns", ()),  # A user's policy may have none.
         )
         numbers = Numbers(
-            gamma=self.discount(),
+            gamma=gamma,
             tau=settings.tau,
             actor_tau=settings.tau if radius is None else min(settings.policy_delay / trust.ANCHOR_UPDATES, 1),
             target_policy_noise=settings.target_policy_noise,
