@@ -20,13 +20,13 @@ from stable_baselines3.common.type_aliases import GymEnv, TrainFrequencyUnit
 
 from sb3_td3x.algorithm.context import own_settings
 from sb3_td3x.policies import TD3XPolicy
-from sb3_td3x.settings import SCHEDULED, Count, Flag, Positive, Settings, checked, scheduled
+from sb3_td3x.settings import SCHEDULED, Count, Flag, FlagOrFirst, Positive, Settings, checked, scheduled
 from sb3_td3x.task import Task
 
 type AnyEnv = GymEnv | VectorEnv | str
 Widths = Annotated[list[Count], Field(strict=True, description="a list of positive widths")]
-POLICY_KINDS = {"n_critics": Count, "normalize_observations": Flag, "critic_layer_norm": Flag, "critic_forecasts": Flag}
-POLICY_KINDS |= {"critic_gain": Positive}
+POLICY_KINDS: dict[str, Any] = {"n_critics": Count, "normalize_observations": Flag, "critic_forecasts": Flag}
+POLICY_KINDS |= {"critic_layer_norm": FlagOrFirst, "critic_gain": Positive}
 
 
 @dataclass

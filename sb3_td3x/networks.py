@@ -1,7 +1,6 @@
 """The actor and the critics: ordinary torch modules, with the state-dict keys of SB3's TD3."""
 
-from functools import partial
-from typing import Any, override
+from typing import Any, Literal, override
 
 import numpy as np
 import torch
@@ -129,7 +128,7 @@ class Critics(BaseModel):
     """``n_critics`` Q-networks on one features extractor. The other arguments are the actor's.
 
     :param share_features_extractor: whether the extractor is the actor's, and so trained by the actor's loss alone
-    :param layer_norm: whether a LayerNorm precedes each activation
+    :param layer_norm: whether a LayerNorm precedes each activation, or "first" for the first alone
     :param n_forecasts: the number of further outputs that each network has after its value
     :param gain: the factor from a network's output to its value
     """
@@ -148,7 +147,7 @@ class Critics(BaseModel):
         normalize_images: bool = True,
         n_critics: int = 2,
         share_features_extractor: bool = False,
-        layer_norm: bool = False,
+        layer_norm: bool | Literal["first"] = False,
         n_forecasts: int = 0,
         gain: float = 1.0,
     ) -> None:
@@ -158,12 +157,13 @@ class Critics(BaseModel):
         self.n_critics, self.share_features_extractor = n_critics, share_features_extractor
         self.n_forecasts, self.gain = n_forecasts, gain
         n_in = features_dim + get_action_dim(action_space)
-        norms: list[Any] = [partial(nn.LayerNorm, elementwise_affine=False)] if layer_norm else []
+        normalized = net_arch[: 1 if layer_norm == "first" else None] if layer_norm else []
         self.q_networks = [
-            nn.Sequential(*create_mlp(n_in, 1 + n_forecasts, net_arch, activation_fn, post_linear_modules=norms))
-            for _ in range(n_critics)
+            nn.Sequential(*create_mlp(n_in, 1 + n_forecasts, net_arch, activation_fn)) for _ in range(n_critics)
         ]
         for index, network in enumerate(self.q_networks):
+            for depth, width in enumerate(normalized):  # Each goes between a Linear and its activation.
+                network.insert(3 * depth + 1, nn.LayerNorm(width, elementwise_affine=False))
             self.add_module(f"qf{index}", network)
 
     set_training_mode = _switch

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from functools import partial
-from typing import Any, ClassVar, NamedTuple, override
+from typing import Any, ClassVar, Literal, NamedTuple, override
 
 import numpy as np
 import torch
@@ -62,7 +62,8 @@ class TD3XPolicy(SquashedPolicy):
     :param two_actors: whether there is a ``second_actor``. The model sets this for ``target_rule="double_q"``.
     :param normalize_observations: whether the networks see observations less their running mean, over their running
         standard deviation. Images and discrete observations are left as they are.
-    :param critic_layer_norm: whether a LayerNorm with no parameters precedes each of the critics' activations
+    :param critic_layer_norm: whether a LayerNorm with no parameters precedes each of the critics' activations,
+        or "first" for the first alone
     :param critic_forecasts: whether the critics also learn how the observation will change. Images and discrete
         observations are not forecast.
     :param critic_gain: the factor from a critic's output to its value, so that large values need no large weights
@@ -90,7 +91,7 @@ class TD3XPolicy(SquashedPolicy):
         share_features_extractor: bool = False,
         two_actors: bool = False,
         normalize_observations: bool = False,
-        critic_layer_norm: bool = False,
+        critic_layer_norm: bool | Literal["first"] = False,
         critic_forecasts: bool = False,
         critic_only_keys: Sequence[str] = (),
         history: int = 1,
@@ -131,7 +132,7 @@ class TD3XPolicy(SquashedPolicy):
         self.critic_kwargs = common | {"net_arch": critic_arch, "n_critics": n_critics}
         self.critic_kwargs["share_features_extractor"] = share_features_extractor
         if critic_layer_norm:  # SB3's own critic, which a subclass may build, takes none of these.
-            self.critic_kwargs["layer_norm"] = True
+            self.critic_kwargs["layer_norm"] = critic_layer_norm
         if critic_forecasts:
             self.critic_kwargs["n_forecasts"] = sum(chosen.stop - chosen.start for _, chosen in self.forecast_columns)
         self.critic_gain = critic_gain

@@ -16,6 +16,8 @@ from sb3_td3x.errands import Errands
 from sb3_td3x.settings import Settings
 
 LONG_EPISODE = 1000  # For the log, this many steps of an env count as an episode, even if none ends.
+SHORTEST_COOLED = 10_000  # Steps. A shorter call is likely one of many, and would end before it had settled.
+COOLEST = 0.1  # The share of the learning rates that is left at the end of a cooldown.
 
 
 @dataclass
@@ -25,6 +27,7 @@ class Progress:
     num_timesteps: int = 0
     total_timesteps: float = 0  # People write 1e6, and even math.inf.
     num_timesteps_at_start: int = 0
+    span: float = 0  # The steps of the call that set the total. A call that resumes it leaves this as it is.
     start_time: float = 0.0
     episode_num: int = 0
     current_progress_remaining: float = 1.0
@@ -39,8 +42,14 @@ class Progress:
         self.ep_info_buffer = deque(self.ep_info_buffer or (), window)
         self.ep_success_buffer = deque(self.ep_success_buffer or (), window)
         self.start_time, self.num_timesteps_at_start = time.time_ns(), self.num_timesteps
-        self.total_timesteps = self.num_timesteps + steps
+        if reset or self.num_timesteps + steps != self.total_timesteps:
+            self.total_timesteps, self.span = self.num_timesteps + steps, steps
         self.current_progress_remaining = share_remaining(self.num_timesteps, self.total_timesteps)
+
+    def cooling(self, cooldown: float) -> float:
+        """The factor on the learning rates. It falls in the last ``cooldown`` of a call, so that the policy settles."""
+        left, stretch = max(0, self.total_timesteps - self.num_timesteps), cooldown * self.span
+        return COOLEST + (1 - COOLEST) * left / stretch if self.span >= SHORTEST_COOLED and left < stretch else 1.0
 
 
 def share_remaining(steps: int, total: float) -> float:

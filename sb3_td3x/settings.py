@@ -60,6 +60,7 @@ ScheduledOrAuto = Annotated[
     Scheduled | Literal["auto"], _must_be('a finite number of at least 0, a schedule or "auto"')
 ]
 ShareOrAuto = Annotated[Share | Literal["auto"], _must_be('a number in [0, 1], or "auto"')]
+FlagOrFirst = Annotated[Flag | Literal["first"], _must_be('False, True or "first"')]
 ScheduledOrNone = Annotated[Scheduled | None, _must_be("a finite number of at least 0, a schedule or None")]
 Seed = Annotated[Annotated[CountOrZero, Field(lt=2**32)] | None, _must_be("a whole number in [0, 2**32), or None")]
 Keywords = Annotated[dict[str, Any] | None, AfterValidator(lambda given: own_copy(given or {})), _must_be("a dict")]
@@ -141,7 +142,7 @@ class Settings:
     exploration_noise: ScheduledOrAuto = field(
         default=0.1,
         doc="the standard deviation of Gaussian noise on the action scaled to [-1, 1], or a schedule. "
-        '"auto" is 0.4 over the square root of the number of actions, and falls if episodes terminate.',
+        '"auto" is 0.4 over the root of the number of actions. It falls if episodes terminate, or else has lulls.',
     )
     critic_learning_rate: ScheduledOrNone = field(default=None, doc="a separate rate or schedule for the critics")
     engine: Literal["auto", "compiled", "autograd"] = field(
@@ -163,6 +164,9 @@ class Settings:
         default=None,
         doc="the number of updates after which schedules are halfway, whatever the calls of ``learn``. "
         "With None, they run their course in each call.",
+    )
+    cooldown: Share = field(
+        default=0.0, doc="the last share of a long call of ``learn``, over which the learning rates fall to a tenth"
     )
     prioritized_replay: Literal["lap", "pal", None] = field(
         default=None, doc='"lap" to replay large errors more often, or "pal" to weight them more instead'

@@ -134,10 +134,13 @@ def test_reward_scale_worked_by_hand():
     assert scale.count_and_apply(np.array([12.0, -16]), n_steps=2).tolist() == [2.4, -3.2]
 
 
-def test_layer_norm_bounds_the_critics_far_from_the_data(engine, tmp_path):
-    small(engine=engine, policy_kwargs={"critic_layer_norm": True}).learn(14).save(tmp_path / "model")
+@pytest.mark.parametrize(("setting", "places"), [(True, [1, 4]), ("first", [1])])
+def test_layer_norm_bounds_the_critics_far_from_the_data(engine, setting, places, tmp_path):
+    policy_kwargs = {"critic_layer_norm": setting, "net_arch": [16, 12]}
+    small(engine=engine, policy_kwargs=policy_kwargs).learn(14).save(tmp_path / "model")
     model = TD3X.load(tmp_path / "model")
     assert model.engine_name == engine
     for critic in (model.critic, model.critic_target):
+        assert [place for place, layer in enumerate(critic.qf1) if type(layer) is torch.nn.LayerNorm] == places
         far, farther = (critic(torch.full((1, 3), size), torch.full((1, 1), size)) for size in (1e5, 1e7))
         torch.testing.assert_close(far, farther, rtol=0, atol=1e-3)

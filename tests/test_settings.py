@@ -30,6 +30,7 @@ BAD = {
     "pessimism": [-0.1, 1.5, "Auto"],
     "horizon_growth": [0.5, float("inf")],
     "schedule_half_life": [0, 0.5],
+    "cooldown": [-0.1, 1.5],
     "n_steps": [0],
     "policy_delay": [0, 1.5],
     "target_policy_noise": [-0.1],

@@ -146,10 +146,11 @@ class Learner:
         self, optimizers: Sequence[torch.optim.Optimizer], critics: torch.optim.Optimizer, schedule: Schedule
     ) -> None:
         progress, own = self.progress_remaining(), self._settings.critic_learning_rate
-        rate = critic_rate = scheduled("learning_rate", schedule, progress)
+        cooling = 1.0 if self._is_offline else self._progress.cooling(self._settings.cooldown)
+        rate = critic_rate = cooling * scheduled("learning_rate", schedule, progress)
         self._log.logger.record("train/learning_rate", rate)
         if own is not None:
-            critic_rate = scheduled("critic_learning_rate", own, progress)
+            critic_rate = cooling * scheduled("critic_learning_rate", own, progress)
             self._log.logger.record("train/critic_learning_rate", critic_rate)
         if self._is_offline and self._bc_alpha is None:
             left = self._progress.current_progress_remaining  # A clone must settle by the end of this call.

@@ -12,6 +12,8 @@ from sb3_td3x.settings import Settings, scheduled
 
 LOW, HIGH = np.array(-1, np.float32), np.array(1, np.float32)  # NumPy takes arrays sooner than numbers.
 BOLD_LENGTH, CAUTIOUS_LENGTH = 0.4, 0.15  # Of the whole vector of noise, so that a lone action gets a hard push.
+CYCLE, LULL = 1110, 370  # In one env's steps. They fall on other parts of each episode of the usual lengths.
+QUIET = 1 / 8  # The share of the noise that is left in a lull.
 
 
 def _with_noise(actions: np.ndarray, noise: np.ndarray) -> np.ndarray:
@@ -54,15 +56,22 @@ class Explorer:
             raise ValueError(f"The action at step {step} is NaN: the actor has diverged, or the noise has.")
         return noisy
 
-    def _deviation(self, n_actions: int) -> float:
+    def _deviation(self, shape: tuple[int, ...]) -> float | np.ndarray:
         if (setting := self._settings.exploration_noise) != "auto":
             return scheduled("exploration_noise", setting, self._age.progress_remaining())
-        return (BOLD_LENGTH + self._age.caution() * (CAUTIOUS_LENGTH - BOLD_LENGTH)) / math.sqrt(n_actions)
+        caution = self._age.caution()
+        deviation = (BOLD_LENGTH + caution * (CAUTIOUS_LENGTH - BOLD_LENGTH)) / math.sqrt(math.prod(shape[1:]))
+        if caution:
+            return deviation
+        # Noise that never falls has lulls, or the critics would never see the plant at rest. The envs take turns.
+        phases = (self._progress.num_timesteps + CYCLE * np.arange(shape[0])) // shape[0] % CYCLE
+        shares = np.where(phases < CYCLE - LULL, np.float32(1), np.float32(QUIET))
+        return deviation * shares.reshape(-1, *[1] * len(shape[1:]))
 
     def _own_noise(self, shape: tuple[int, ...]) -> np.ndarray:
         """Gaussian, in which each value has the set correlation with its own last one."""
         settings, last = self._settings, self.last_noise
-        deviation = self._deviation(math.prod(shape[1:]))
+        deviation = self._deviation(shape)
         noise = self._rng.standard_normal(shape, np.float32)
         if (correlation := settings.exploration_correlation) and last is not None and last.shape == shape:
             noise = correlation * last + math.sqrt(1 - correlation**2) * noise

@@ -41,6 +41,16 @@ def test_exploration_noise_is_gaussian_on_the_scaled_action(noise, deviation):
     assert actions(env).std() == pytest.approx(10 * deviation, rel=0.06)
 
 
+@pytest.mark.parametrize("n_envs", [1, 3])
+def test_auto_noise_has_lulls_which_the_envs_take_in_turn(n_envs):
+    envs = [Ledger(name, action_space=spaces.Box(-1, 1, (2, 2))) for name in range(n_envs)]
+    settings = {"learning_starts": 0, "gradient_steps": 0, "exploration_noise": "auto"}
+    hold_actor_at(small(vector(*envs), **settings), 0).learn(1480 * n_envs)
+    deviations = [actions(env).reshape(4, -1).std(axis=1) for env in envs]
+    expected = [[0.2, 0.2, 0.025, 0.2], [0.2, 0.025, 0.2, 0.2], [0.025, 0.2, 0.2, 0.025]]
+    np.testing.assert_allclose(deviations, expected[:n_envs], rtol=0.08)
+
+
 def test_correlated_noise_keeps_its_size_and_is_each_envs_own():
     envs = [Ledger(name) for name in range(2)]
     settings = {"learning_starts": 0, "gradient_steps": 0, "exploration_correlation": 0.7}

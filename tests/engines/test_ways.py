@@ -133,7 +133,7 @@ terms = st.lists(st.sampled_from([*REPLAYABLE, *TERMS]), max_size=3)
     n_critics=st.integers(1, 3),
     net_arch=st.lists(st.integers(3, 40), min_size=1, max_size=3),
     activation_fn=st.sampled_from([nn.ReLU, nn.Tanh, nn.ELU]),
-    critic_layer_norm=st.booleans(),
+    critic_layer_norm=st.sampled_from([False, True, "first"]),
 )
 def test_three_ways_agree_on_generated_rules(memory, critic_terms, actor_terms, **options):
     reason = three_ways(critic_terms, actor_terms, **options).engine_reason
