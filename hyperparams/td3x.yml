@@ -4,23 +4,29 @@
 default: &default
   policy: MlpPolicy
   n_timesteps: 1_000_000
-  learning_starts: 10_000
-  learning_rate: {start: 0.001, end: 0.0001}
+  learning_starts: 5_000
+  learning_rate: {start: 0.001, end: 0.00005}
+  schedule_half_life: 50_000
+  cooldown: 0.2
+  train_freq: 8
+  gradient_steps: -1
   batch_size: 128
-  tau: 0.01
-  gamma: 0.995
-  n_steps: 3
+  tau: 0.03
+  horizon_growth: 2
+  n_steps: 2
+  pessimism: auto
   target_policy_noise: 0.1
   target_noise_clip: 0.25
-  exploration_noise: {start: 0.2, end: 0.05}
+  exploration_noise: auto
+  exploration_correlation: 0.35
   prioritized_replay: pal
-  recency_bias: 2
+  recency_bias: {start: 0, end: 2.5}
   normalize_rewards: true
   saturation_penalty: 0.001
   saturation_limit: .inf
   policy_kwargs: >-
     dict(net_arch=dict(pi=[128, 128], qf=[160, 160, 160]), activation_fn=nn.ELU,
-    normalize_observations=True, critic_forecasts=True)
+    normalize_observations=True, critic_forecasts=True, critic_layer_norm="first", critic_gain=2.0)
 
 # Run through rl-zoo3. docs/zoo.md has the returns.
 
@@ -74,11 +80,11 @@ HalfCheetah-v4: &measured
 Hopper-v4: *measured
 Walker2d-v4: *measured
 Ant-v4: *measured
-Humanoid-v4: *measured
-BipedalWalker-v3: *measured
 
 # Not run.
 
+BipedalWalker-v3: *measured
+Humanoid-v4: *measured
 HalfCheetah-v5: *measured
 Hopper-v5: *measured
 Walker2d-v5: *measured

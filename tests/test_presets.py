@@ -1,4 +1,5 @@
 import io
+import math
 
 import gymnasium as gym
 import numpy as np
@@ -9,9 +10,9 @@ from gymnasium import spaces
 from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.env_util import make_vec_env
 
-from sb3_td3x import TD3X, Rule, preset
+from sb3_td3x import TD3X, Rule, preset, progress
 from sb3_td3x.presets import CHANGES
-from tests.support import ROOT, Ledger, same_weights, set_layer, small, weights
+from tests.support import ROOT, At, Ledger, same_weights, set_layer, small, weights
 
 
 class Shifted(Rule):
@@ -123,15 +124,38 @@ def test_presets_are_fresh_and_unknown_names_are_refused():
 
 
 @pytest.mark.parametrize("n_envs", [1, 16, 64])
-def test_strong_run_can_have_an_update_for_each_transition_and_come_in_pieces(n_envs):
-    settings = preset("strong") | {"learning_starts": 64, "batch_size": 8}
-    settings |= {"schedule_half_life": 99, "gradient_steps": -1}
+def test_strong_run_has_an_update_for_each_transition_and_can_come_in_pieces(n_envs):
+    settings = preset("strong") | {"learning_starts": 512, "batch_size": 8, "schedule_half_life": 99}
     whole, pieces = (small(make_vec_env("Pendulum-v1", n_envs), **settings) for _ in range(2))
     for _ in range(3):
-        pieces.learn(64, reset_num_timesteps=False)
-    assert same_weights(pieces, whole.learn(192))
-    assert whole._n_updates == 128
+        pieces.learn(512, reset_num_timesteps=False)
+    assert same_weights(pieces, whole.learn(1536))
+    assert whole._n_updates == 1024
     assert whole.engine_reason.endswith("is replayed")
+
+
+@pytest.fixture
+def cooled(monkeypatch):
+    monkeypatch.setattr(progress, "SHORTEST_COOLED", 100)
+    rates = {"learning_rate": 1e-3, "critic_learning_rate": 2e-3}
+    return small(Ledger(), cooldown=0.3, train_freq=10, gradient_steps=2, **rates)
+
+
+@pytest.mark.parametrize(
+    ("steps", "stop", "factor"),
+    [(100, 70, 1), (100, 90, 0.4), (100, 100, 0.1), (90, 90, 1), (math.inf, 200, 1)],
+)
+def test_cooldown_lowers_both_rates_at_the_end_of_a_long_call(cooled, steps, stop, factor):
+    model = cooled.learn(steps, At(stop + 1, lambda _: False))
+    rates = [network.optimizer.param_groups[0]["lr"] for network in (model.actor, model.critic)]
+    assert rates == pytest.approx([factor * 1e-3, factor * 2e-3])
+
+
+def test_cooldown_goes_on_in_a_resumed_run_and_not_in_a_further_call(cooled, tmp_path):
+    cooled.learn(100, At(80, lambda _: False)).save(tmp_path / "model")
+    for steps, factor in [(20, 0.1), (30, 1)]:
+        model = TD3X.load(tmp_path / "model", Ledger()).learn(steps, reset_num_timesteps=False)
+        assert model.actor.optimizer.param_groups[0]["lr"] == pytest.approx(factor * 1e-3)
 
 
 def test_zoo_file_differs_from_the_preset_in_the_warm_up_alone():

@@ -1,5 +1,5 @@
-# What each setting of the strong preset adds. With no factor on, a run has the paper's settings, and with all of them
-# the strong preset's. The seed took no part in choosing them. The references are the TD3 paper's returns at a million steps.
+# What each of 15 changes adds to the paper's settings. The seed took no part in choosing them.
+# The references are the TD3 paper's returns at a million steps.
 steps: 100_000
 seeds: [110]
 eval_every: 5000

@@ -39,7 +39,10 @@ RUNS = {
     "wrappers": (lambda: VecMonitor(VecFrameStack(VecNormalize(pendulums(2)), 2)), {}),
     "full ring": (pendulums, {"buffer_size": 16, "n_steps": 3, "optimize_memory_usage": True, "train_freq": 3}),
     "priorities": (pendulums, {"prioritized_replay": "lap", "buffer_size": 50}),
-    "strong": (lambda: pendulums(2), preset("strong") | {"learning_starts": 10, "batch_size": 8, "buffer_size": 99}),
+    "strong": (
+        lambda: pendulums(2),
+        preset("strong") | {"learning_starts": 10, "batch_size": 8, "buffer_size": 99, "train_freq": 3},
+    ),
     "noise state": (lambda: pendulums(3), {"action_noise": OrnsteinUhlenbeckActionNoise(np.zeros(1), np.ones(1))}),
     "subprocesses": (
         lambda: pendulums(2, vec_env_cls=SubprocVecEnv, vec_env_kwargs={"start_method": START_METHOD}),

@@ -91,14 +91,15 @@ def test_tables_hold_ratios_taken_round_by_round(tmp_path):
         Row("b", "ms", {"TD3X": [0.001], "SB3": [0.002], "SBX": [0.008]}),
     ]
     Section("One machine", None, rows).write(tmp_path / "mlps.json")
-    Section("Another", "abc", [Row(cases.STRONG[1].name, "ms", {"TD3X": [2], EARLIER: [3]})]).write(
+    Section("Another", "abc", [Row(cases.STRONG[1].name, "ms", {"TD3X": [2], "SB3": [5], EARLIER: [3]})]).write(
         tmp_path / "strong.json"
     )
     main(["bench", "--only", "--output", str(tmp_path)])
     text = {path.stem: " ".join(path.read_text().split()) for path in tmp_path.glob("*.md")}
     assert "| a | 2.00 ms | 16.0 ms | 4.00 ms | 8.00 (4.00-8.00) | 2.00 (1.00-2.00) |" in text["mlps"]
     assert "| Geometric mean of 2 MLP cases | SBX | 4.00x (least 2.00x) |" in text["summary"]
-    assert "| TD3X at abc | 1.50x |" in text["summary"]
+    assert "preset, HalfCheetah | SB3 | 2.50x |" in text["summary"]
+    assert "| TD3X at abc / TD3X |" in text["strong"]
     assert text["machines"] == "- `mlps`: One machine. - `strong`: Another."
     assert text["busy"] == "Not measured yet."
     assert imread(tmp_path / "mlps.png").std() > 0

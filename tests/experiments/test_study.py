@@ -215,13 +215,6 @@ def test_published_results_belong_to_their_study_files():
     assert published.items() <= digests.items()
 
 
-def test_ingredients_are_all_that_sets_the_strong_preset_apart_from_the_papers():
-    ingredients, strong = (plan.read(RESULTS / f"{name}.yml")[1] for name in ("ingredients", "strong"))
-    settings = {run.variant: run.settings for run in (*ingredients, *strong)}
-    assert settings[f"paper {factors.ON * 15}"] == settings["strong"]
-    assert settings[f"paper {factors.OFF * 15}"] == settings["paper"]
-
-
 def test_interrupted_run_resumes_from_its_checkpoint(tmp_path):
     run, steps = plan.read(write(tmp_path))[1][0], []
     with pytest.raises(ZeroDivisionError):
@@ -451,7 +444,7 @@ def test_evaluations_do_not_disturb_a_presets_schedule(tmp_path):
 
 
 def test_schedules_are_written_as_their_ends_and_override_a_presets_key_by_key(tmp_path):
-    settings = "{learning_rate: {start: 1e-3, end: 0, end_fraction: 0.5}, exploration_noise: {end: 0}}"
+    settings = "{learning_rate: {end: 0, end_fraction: 0.5}, exploration_noise: {start: 0.2, end: 0}}"
     text = (
         f"{{steps: 9, seeds: [0], tasks: [Pendulum-v1], variants: {{one: {{preset: strong, settings: {settings}}}}}}}"
     )

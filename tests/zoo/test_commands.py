@@ -244,10 +244,9 @@ def test_noise_may_be_auto_and_the_recency_bias_a_schedule(tmp_path):
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 @pytest.mark.parametrize("task", ["HalfCheetah-v4", "Hopper-v4", "Walker2d-v4", "Ant-v4", "Humanoid-v4"])
 def test_measured_entries_are_the_strong_preset(task, tmp_path):
-    model = zoo_model(task, tmp_path)
-    assert {name: repr(getattr(model, name)) for name in preset("strong")} == {
-        name: repr(value) for name, value in preset("strong").items()
-    }
+    models = zoo_model(task, tmp_path), TD3X("MlpPolicy", task, **preset("strong"))
+    entry, strong = ({name: repr(getattr(model, name)) for name in preset("strong")} for model in models)
+    assert entry == strong
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")

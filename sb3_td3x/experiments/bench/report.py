@@ -6,7 +6,7 @@ from statistics import geometric_mean, median
 from matplotlib.figure import Figure
 
 from sb3_td3x.experiments.bench import cases, sections
-from sb3_td3x.experiments.bench.results import EARLIER, Row, Section
+from sb3_td3x.experiments.bench.results import Row, Section
 from sb3_td3x.experiments.tables import table
 
 UNMEASURED = "Not measured yet.\n"
@@ -17,7 +17,7 @@ HEADLINES = (
     ("Default settings, HalfCheetah", "default", sections.FIRST_STEPS, "SB3"),
     ("64x64 layers, on one core", "tiny", cases.TINY.name, "SB3"),
     ("64x64 layers, on one core", "tiny", cases.TINY.name, "RLtools"),
-    ("The `strong` preset, HalfCheetah", "strong", cases.STRONG[1].name, EARLIER),
+    ("The `strong` preset, HalfCheetah", "strong", cases.STRONG[1].name, "SB3"),
     ("A changed loss, replayed", "rules", cases.REPLAYED.name, "SB3"),
     ("A changed loss, call by call", "rules", cases.CALL_BY_CALL.name, "SB3"),
     ("A small custom extractor", "networks", cases.EXTRACTOR.name, "SB3"),
@@ -34,7 +34,7 @@ def _headlines(measured: dict[str, Section]) -> list[tuple[str, str, str]]:
     for title, name, case, peer in HEADLINES:
         for row in measured[name].rows if name in measured else ():
             if row.name == case and peer in row.samples:
-                lines.append((title, measured[name].shown(peer), f"{median(row.speedups(peer)):.2f}x"))
+                lines.append((title, peer, f"{median(row.speedups(peer)):.2f}x"))
     return lines
 
 

@@ -72,7 +72,7 @@ def arguments(library: str, task: str, layers: list[int], batch: int, variant: s
         case "lap" | "pal" if library == "TD3X":  # SB3 has nothing like them, and samples uniformly.
             settings["prioritized_replay"] = variant
         case "strong" if library == "TD3X":
-            settings |= importlib.import_module("sb3_td3x").preset(variant) | {"gradient_steps": 1}
+            settings |= importlib.import_module("sb3_td3x").preset(variant)
         case "Smooth, replayed" | "Smooth, call by call" if library == "TD3X":
             from .rules import Smooth, SmoothCallByCall
 
