@@ -95,7 +95,7 @@ def test_ordinary_file_is_json_and_arrays_alone(tmp_path, settings):
         assert json.loads(archive["data"])["sb3_td3x_format"] == 2
         arrays = [archive[name] for name in archive if name != "data"]
     assert all(isinstance(array, np.ndarray) for array in arrays)
-    assert any(np.array_equal(array, model.replay_buffer.rewards[:17]) for array in arrays)
+    assert any(np.array_equal(array, model.replay_buffer.rewards[: model.num_timesteps]) for array in arrays)
     assert not any(array.shape[:1] == (model.replay_buffer.buffer_size,) and array.ndim > 1 for array in arrays)
     assert same_weights(TD3X.load_checkpoint(tmp_path / "run", Ledger(as_dict=True)), model)
 
