@@ -1,4 +1,4 @@
-# The strong preset on DeepMind Control, on seeds that took no part in choosing it. Each step is two of the env's.
+# The strong preset on DeepMind Control, on seeds that it was not tuned with there. Each step is two of the env's.
 # The references are the highest possible returns. The published ones are SimbaV2's, over 10 seeds, worked out from
 # github.com/DAVIAN-Robotics/SimbaV2. Run this from the repository's root.
 steps: 100_000

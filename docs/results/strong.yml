@@ -1,4 +1,4 @@
-# The strong preset, on seeds that took no part in choosing it.
+# The strong preset, on seeds that it was not tuned with on these tasks.
 # The references are the TD3 paper's returns at a million steps.
 steps: 300_000
 seeds: [50, 51, 52]
