@@ -30,10 +30,12 @@ conformance: .venv/.installed-dev $(SB3_SOURCE)
 	cd $(SB3_SOURCE) && OMP_NUM_THREADS=1 PYTHONPATH="$(CURDIR)/tests/conformance" "$(CURDIR)/$(BIN)/python" \
 		-m pytest --quiet --numprocesses 2 -p rebind -rx $$(grep -l TD3 tests/test_*.py)
 
-wheel-check: .venv/.installed-dev
+# This needs no .venv, so it can run while that is built.
+wheel-check:
 	rm -rf build/wheel
-	$(BIN)/python -m build --quiet --no-isolation --outdir build/wheel
 	$(NEWEST_PYTHON) -m venv build/wheel/venv
+	build/wheel/venv/bin/pip install --quiet --constraint constraints.txt build hatchling
+	build/wheel/venv/bin/python -m build --quiet --no-isolation --outdir build/wheel
 	build/wheel/venv/bin/pip install --quiet --constraint constraints.txt "$$(echo build/wheel/*.whl)[onnx]"
 	cd build/wheel && venv/bin/python ../../tests/installed.py
 	rm -rf build/wheel
