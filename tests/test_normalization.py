@@ -1,12 +1,14 @@
 import copy
 import io
 
+import gymnasium as gym
 import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
 from hypothesis import given
 from hypothesis import strategies as st
+from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_td3x import TD3X, TD3XPolicy
@@ -129,9 +131,44 @@ def test_users_own_module_named_normalizer_is_left_alone():
 
 def test_reward_scale_worked_by_hand():
     scale = RewardScale()
-    assert scale.count_and_apply(np.zeros(2), n_steps=2).tolist() == [0, 0]
+    assert scale.count_and_apply(np.zeros(2), np.zeros(2), n_steps=2).tolist() == [0, 0]
     # For each step, the squares are 0, 0, 36 and 64. Their mean is 5 ** 2.
-    assert scale.count_and_apply(np.array([12.0, -16]), n_steps=2).tolist() == [2.4, -3.2]
+    assert scale.count_and_apply(np.array([12.0, -16]), np.zeros(2), n_steps=2).tolist() == [2.4, -3.2]
+
+
+@pytest.mark.parametrize("kind", [np.array, torch.tensor])
+@pytest.mark.parametrize(
+    ("rewards", "expected"),
+    [
+        ([3, 4, 0, 0], 2.5),  # The root mean square, as if nothing terminated.
+        ([-100, 3, 4, 0], 5),  # Twice that of the running rewards.
+        ([-100, 0.03, 0.04, 0], 0.25),  # So that the final one is 400.
+        ([100, 0, 0, 0], 0.25),
+    ],
+)
+def test_large_final_reward_does_not_drown_the_running_ones(kind, rewards, expected):
+    scale = RewardScale()
+    scale.count_and_apply(kind(rewards), kind([1.0, 0, 0, 0]), n_steps=1)
+    assert scale.value == pytest.approx(expected)
+
+
+@given(
+    rows=st.lists(st.tuples(st.integers(-1000, 1000), st.booleans()), min_size=1, max_size=20),
+    unit=st.sampled_from([2.0**-20, 2.0**20]),
+)
+def test_scaled_rewards_are_bounded_and_have_no_units(rows, unit):
+    rewards, terminated = np.array(rows, np.float64).T
+    scaled, in_units = (RewardScale().count_and_apply(rewards * each, terminated, 1) for each in (1, unit))
+    np.testing.assert_allclose(scaled, in_units)
+    assert abs(scaled).max() < 400.001
+
+
+@pytest.mark.parametrize("buffer", [None, ReplayBuffer])
+def test_fall_is_left_out_of_a_models_scale_and_a_saved_models(buffer, tmp_path):
+    env = gym.wrappers.TransformReward(gym.make("InvertedPendulum-v5"), lambda alive: 0.01 if alive else -100)
+    model = small(env, normalize_rewards=True, replay_buffer_class=buffer).learn(100)
+    model.save(tmp_path / "model")
+    assert model.reward_scale == TD3X.load(tmp_path / "model").reward_scale == 0.25
 
 
 @pytest.mark.parametrize(("setting", "places"), [(True, [1, 4]), ("first", [1])])

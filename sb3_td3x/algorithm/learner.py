@@ -219,7 +219,8 @@ class Learner:
         batch = self._store.next_batch(size, self._rng, gamma, recency_bias, with_successors)
         self._has_seen_termination = self._has_seen_termination or bool(batch.terminated.any())
         if self._settings.normalize_rewards:
-            return batch._replace(rewards=self.reward_scale.count_and_apply(batch.rewards, self._store.n_steps()))
+            rewards = self.reward_scale.count_and_apply(batch.rewards, batch.terminated, self._store.n_steps())
+            return batch._replace(rewards=rewards)
         return batch
 
     def apply(self, batch: Batch) -> Results:
