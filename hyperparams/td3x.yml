@@ -80,10 +80,10 @@ HalfCheetah-v4: &measured
 Hopper-v4: *measured
 Walker2d-v4: *measured
 Ant-v4: *measured
+BipedalWalker-v3: *measured
 
 # Not run.
 
-BipedalWalker-v3: *measured
 Humanoid-v4: *measured
 HalfCheetah-v5: *measured
 Hopper-v5: *measured

@@ -10,7 +10,7 @@ tasks:
   Hopper-v4: {reference: 3305}
   HalfCheetah-v4: {reference: 9533}
   Walker2d-v4: {reference: 4565}
-  BipedalWalker-v3: {seeds: [50, 51, 52, 53, 54], steps: 100_000}
+  BipedalWalker-v3: {seeds: [55, 56, 57, 58, 59], steps: 100_000}
 
 variants:
   strong: {preset: strong}
