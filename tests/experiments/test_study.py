@@ -15,6 +15,7 @@ import pytest
 from distributed import Client
 from hypothesis import given
 from hypothesis import strategies as st
+from stable_baselines3 import SAC
 from tqdm import tqdm
 
 from sb3_td3x.experiments.cli import main
@@ -205,7 +206,8 @@ def test_names_in_quotes_stay_apart(tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
-def test_published_results_belong_to_their_study_files():
+def test_published_results_belong_to_their_study_files(monkeypatch):
+    monkeypatch.setitem(sys.modules, "sbx", SimpleNamespace(CrossQ=SAC))  # The dev extra has no SBX.
     digests = {(file.stem, str(run)): run.digest() for file in RESULTS.glob("*.yml") for run in plan.read(file)[1]}
     stores = {
         file.name.removesuffix("_runs.json"): json.loads(file.read_text()) for file in RESULTS.glob("*_runs.json")
